@@ -36,7 +36,7 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
         try:
             result = adapter.validate_python((reading,))[0]
         except ValidationError as error:
-            if reading is value:
+            if reading is value or reasons == ["should be a valid list"]:
                 reasons = [problem["msg"].removeprefix("Input ") for problem in error.errors()]
             continue
         if isinstance(value, bool) and not isinstance(result, bool):

@@ -57,8 +57,9 @@ def _resume_options(typed: dict[str, Any]) -> Options:
     for name in sorted(typed.keys() & {"out", "resume", "init_from"}):
         raise BadInputError(f"{name} does not apply to resume. To branch off, use farflung train --init-from {run}.")
     launch = current_launch()
-    layout: dict[str, Any] = {"processes": "1"} if launch else {}
-    if typed.keys() & {"processes", "device"} or (not launch and RunFolder(run).read_config().get("processes") == 1):
+    layout: dict[str, Any] = {"processes": "null"} if launch else {}
+    alone = not launch and RunFolder(run).read_config().get("processes") in (1, None)
+    if alone or typed.keys() & {"processes", "device", "devices_per_node", "sharding"}:
         layout["backend"] = "null"  # The stored one suited another layout.
     return make_options(layout | typed | {"out": str(run), "resume": "true"}, run / CONFIG)
 

@@ -24,12 +24,21 @@ _COMMANDS = {
     "resume": "continue the run in a folder",
     "recipes": "list the recipes that --config takes by name",
 }
+_METAVARS = {"normalize": "none|X,X", "sharding": "MODE", "mesh": "BxHxW"}
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         advice = "A recipe goes after --config." if re.search(r"\.ya?ml\b", message) else f"See {self.prog} --help."
         raise BadInputError(f"{message[0].upper()}{message[1:]}. {advice}")
+
+
+class _Joined(argparse.Action):
+    """Takes `--sharding batch conv` as `batch,conv`."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        words = ",".join([getattr(namespace, self.dest, ""), *values]).lower().replace(",", " ").split()
+        setattr(namespace, self.dest, ",".join(words))
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
@@ -78,6 +87,7 @@ def _add_options(parser: argparse.ArgumentParser, arguments: Sequence[str], resu
         if resuming and name not in (*MAY_CHANGE_ON_RESUME, "from_step", "progress"):
             meaning = argparse.SUPPRESS
         flag: dict[str, Any] = {"nargs": "?", "const": "true"} if annotation is bool else {}
+        flag |= {"nargs": "+", "action": _Joined} if name == "sharding" else {}
         parser.add_argument(f"--{name.replace('_', '-')}", metavar=_metavar(name, annotation), help=meaning, **flag)
     # Any other flag is taken too. The settings know what a strategy takes, and what to suggest.
     flags = {argument.partition("=")[0] for argument in arguments if re.match("--[^=]", argument)}
@@ -87,8 +97,8 @@ def _add_options(parser: argparse.ArgumentParser, arguments: Sequence[str], resu
 
 
 def _metavar(name: str, annotation: Any) -> str:
-    if name == "normalize":
-        return "none|X,X"
+    if name in _METAVARS:
+        return _METAVARS[name]
     for part in (annotation, *typing.get_args(annotation)):
         if typing.get_origin(part) is typing.Literal:
             return "|".join(typing.get_args(part))

@@ -66,6 +66,10 @@ def _not_overridden(stored: dict[str, Any], typed: dict[str, Any]) -> dict[str, 
         dropped |= {"randaugment_depth", "randaugment_magnitude", "mixup"}
     if "strategy" in typed and getattr(STRATEGIES.find(typed["strategy"])[1], "own_update", False):
         dropped |= {key for key in stored if key.startswith("optimizer") or key == "param_groups"}
+    if _is_null(typed.get("sharding", "")) or typed.get("devices_per_node") == "1":
+        dropped |= {"devices_per_node", "sharding"}
+    if dropped & {"devices_per_node", "sharding"}:
+        dropped |= {"mesh", "processes"}
     if typed.get("loader_workers") == "0":
         dropped.add("prefetch")
     if "strategy.outer_optimizer" in typed and _is_null(stored.get("strategy.outer_optimizer")):

@@ -4,7 +4,7 @@ import bisect
 import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -24,11 +24,14 @@ class Comm:
     """Communication among N nodes, of which this process holds the K in `ids`.
 
     Every process must make the same calls in the same order. The ledger counts each payload as it is
-    handed over here, so a strategy cannot misreport.
+    handed over here, so a strategy cannot misreport. Where a node's devices each send a part of a payload,
+    `total_bytes` adds the parts up.
     """
 
-    def __init__(self, num_nodes: int, transport: Transport, threads: Threads) -> None:
-        self.ledger = Ledger(num_nodes)
+    def __init__(
+        self, num_nodes: int, transport: Transport, threads: Threads, total_bytes: Callable[[int], int] = int
+    ) -> None:
+        self.ledger, self._total_bytes = Ledger(num_nodes), total_bytes
         self.share_of_work = slice(transport.rank, None, transport.size)
         self._transport, self._threads = transport, threads
         self._hold(split_evenly(num_nodes, transport.size))
@@ -93,9 +96,9 @@ class Comm:
     @communication
     def mean_within_(self, rows: Tensor, groups: Sequence[Sequence[int]]) -> None:
         """Replaces each row of [K, D] by the mean of its group. Costs a ring all-reduce inside each group."""
-        rank, ours = self._transport.rank, []
+        rank, ours, payload = self._transport.rank, [], self._row_bytes(rows)
         for group in groups:
-            self.ledger.record_ring("training", self._row_bytes(rows), len(group))
+            self.ledger.record_ring("training", payload, len(group))
             if local := [node - self.ids.start for node in group if node in self.ids]:
                 holders = sorted(set(map(self._holder, group)))
                 share = rows[local].sum(0).div_(len(group))
@@ -176,7 +179,7 @@ class Comm:
 
     def catch_up(self, nodes: int, shared_state: Iterable[Tensor]) -> None:
         """Counts the download of shared state by nodes that return from a simulated outage."""
-        self.ledger.record("training", nodes * sum(tensor.nbytes for tensor in shared_state))
+        self.ledger.record("training", nodes * self._total_bytes(sum(tensor.nbytes for tensor in shared_state)))
 
     def start_total(self, numbers: Sequence[float], purpose: Purpose = "control") -> Pending[list[float]]:
         """Sums of counts, flags or metrics over the processes. Counted apart from the training traffic."""
@@ -186,7 +189,7 @@ class Comm:
 
     def total(self, tensor: Tensor, purpose: Purpose = "evaluation") -> Tensor:
         """The sum of each process's `tensor`, which it may overwrite. Counted apart."""
-        self.ledger.record_ring(purpose, tensor.nbytes)
+        self.ledger.record_ring(purpose, self._total_bytes(tensor.nbytes))
         return self._transport.start_sum(tensor).wait()
 
     def exact_mean(self, rows: Sequence[Tensor], purpose: Purpose = "evaluation") -> Tensor:
@@ -199,7 +202,7 @@ class Comm:
 
     def first(self, tensor: Tensor, purpose: Purpose = "evaluation") -> Tensor:
         """A copy of the first process's `tensor`, counted apart."""
-        self.ledger.record(purpose, (self.num_nodes - 1) * tensor.nbytes)
+        self.ledger.record(purpose, (self.num_nodes - 1) * self._total_bytes(tensor.nbytes))
         result = tensor.detach().clone()
         self._transport.broadcast(result)
         return result
@@ -229,7 +232,7 @@ class Comm:
                 f"The strategy sent a tensor of shape {list(rows.shape)}. "
                 f"Its first axis must hold one row for each of this process's {len(self.ids)} nodes."
             )
-        return rows.shape[1:].numel() * rows.itemsize
+        return self._total_bytes(rows.shape[1:].numel() * rows.itemsize)
 
 
 def _mean_of_rows(rows: Tensor, threads: Threads) -> Tensor:

@@ -1,9 +1,10 @@
 """The `torch.distributed` back end: gloo on CPUs, NCCL between GPUs."""
 
 import contextlib
+import copy
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -30,24 +31,43 @@ class DistributedTransport(Transport):
         """Opens the control channel, over which the processes can agree on what to pass to `open`."""
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._timeout = timeout
+        self._ranks: Sequence[int] = range(self.size)
         self._control = self._new_group("gloo")
+        self._groups = [self._control]
 
     def open(self, backend: str, device: torch.device) -> None:
         # NCCL is of use only if every host can use it.
         self.name = backend = "nccl" if set(self.share(backend)) == {"nccl"} else "gloo"
         self._wire_device = device if backend == "nccl" else torch.device("cpu")
         self._data = self._new_group(backend)
-        # NCCL wants every rank in a group's first call, which a later swap would not ensure.
+        self._groups.append(self._data)
+        self._greet()
+
+    def divide(self, groups: Sequence[Sequence[int]]) -> Transport:
+        if len(groups[0]) == 1:
+            return Transport()
+        part = copy.copy(self)
+        for ranks in groups:  # torch wants every process to take part in making each group.
+            channels = self._new_group("gloo", ranks), self._new_group(self.name, ranks)
+            if self.rank in ranks:
+                part._control, part._data = channels
+                part.rank, part.size, part._ranks = ranks.index(self.rank), len(ranks), ranks
+                self._groups += channels
+        part._greet()
+        return part
+
+    def _greet(self) -> None:
+        """NCCL wants every rank in a group's first call, which a later swap would not ensure."""
         self.start_sum(torch.zeros(1, device=self._wire_device)).wait()
 
-    def _new_group(self, backend: str) -> Any:
+    def _new_group(self, backend: str, ranks: Sequence[int] | None = None) -> Any:
         with naming_lost_peers(self._timeout):
-            return dist.new_group(backend=backend, timeout=timedelta(seconds=self._timeout))
+            return dist.new_group(ranks and list(ranks), backend=backend, timeout=timedelta(seconds=self._timeout))
 
     def close(self) -> None:
         self.share(None)  # Nobody hangs up while a peer is still reading.
-        dist.destroy_process_group(self._data)
-        dist.destroy_process_group(self._control)
+        for group in reversed(self._groups):
+            dist.destroy_process_group(group)
 
     def start_sum(self, tensor: Tensor, control: bool = False) -> Pending[Tensor]:
         wire = tensor.to("cpu" if control else self._wire_device).contiguous()
@@ -64,7 +84,7 @@ class DistributedTransport(Transport):
     def broadcast(self, tensor: Tensor) -> None:
         wire = tensor.detach().to(self._wire_device).contiguous()
         with naming_lost_peers(self._timeout):
-            dist.broadcast(_as_bytes(wire), 0, group=self._data)
+            dist.broadcast(_as_bytes(wire), self._ranks[0], group=self._data)
         tensor.detach().copy_(wire)
 
     def swap(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
@@ -73,9 +93,9 @@ class DistributedTransport(Transport):
         for peer in sorted({*outgoing, *incoming}):  # NCCL has no tags, so the order is fixed.
             if peer in outgoing:
                 wire = _as_bytes(outgoing[peer].to(self._wire_device).contiguous())
-                operations.append(dist.P2POp(dist.isend, wire, peer, self._data))
+                operations.append(dist.P2POp(dist.isend, wire, self._ranks[peer], self._data))
             if peer in incoming:
-                operations.append(dist.P2POp(dist.irecv, _as_bytes(arriving[peer]), peer, self._data))
+                operations.append(dist.P2POp(dist.irecv, _as_bytes(arriving[peer]), self._ranks[peer], self._data))
         if operations:
             with naming_lost_peers(self._timeout):
                 for work in dist.batch_isend_irecv(operations):

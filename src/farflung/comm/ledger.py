@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal, get_args
 
-Purpose = Literal["training", "startup", "evaluation", "checkpoint", "control"]
+Purpose = Literal["training", "startup", "evaluation", "checkpoint", "control", "inside_node"]
 
 
 @dataclasses.dataclass
@@ -23,9 +23,11 @@ class Ledger:
         """A ring all-reduce, in which each of n members sends 2(n - 1)/n of the payload."""
         self.record(purpose, 2 * ((self.num_nodes if members is None else members) - 1) * payload_bytes)
 
-    def end_step(self) -> None:
-        self.syncs += self._talked
-        self._talked = False
+    def end_step(self) -> bool:
+        """Says whether the step had training traffic."""
+        talked, self._talked = self._talked, False
+        self.syncs += talked
+        return talked
 
     def per_node(self, purpose: Purpose = "training") -> float:
         """The mean over nodes of the bytes sent. Each byte sent is received once, so it is that mean too."""

@@ -1,6 +1,6 @@
 """What moves tensors between processes, and the back end for a run that has only one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -33,6 +33,10 @@ class Transport:
 
     def open(self, backend: str, device: torch.device) -> None:
         """Opens the channel for training traffic."""
+
+    def divide(self, groups: Sequence[Sequence[int]]) -> "Transport":
+        """A transport for this process's group alone. Every process must pass the same groups of ranks."""
+        return self
 
     def close(self) -> None:
         """Ends a run that went well. Every process must call it."""

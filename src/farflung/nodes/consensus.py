@@ -35,9 +35,8 @@ class Consensus:
     def load_mean(self, purpose: Purpose = "evaluation") -> None:
         """The mean of the nodes' weights and floating-point buffers, with node 0's other buffers."""
         nodes, comm = self._nodes, self._comm
-        for ours, rows in zip(
-            self._weights.split(_NUMBERS_AT_ONCE), nodes.params.split(_NUMBERS_AT_ONCE, 1), strict=True
-        ):
+        pieces = -(-nodes.placement.whole_layout.size // _NUMBERS_AT_ONCE)
+        for ours, rows in zip(self._weights.tensor_split(pieces), nodes.params.tensor_split(pieces, 1), strict=True):
             ours.copy_(rows[0] if nodes.identical else comm.exact_mean(rows.unbind(), purpose))
         for name, buffer in self.model.named_buffers():
             copies = [module.get_buffer(name) for module in nodes.modules]
@@ -58,7 +57,11 @@ class Consensus:
         changed = not all(torch.equal(ours, theirs) for ours, theirs in pairs)
         for ours, theirs in pairs:
             ours.copy_(theirs)
-        return changed
+        return bool(self._nodes.placement.total(torch.tensor(float(changed))))
+
+    def tensors(self, wanted: bool = True) -> dict[str, Tensor]:
+        """The tensors of the model's `state_dict`. Where a node is sharded, they are whole only if `wanted`."""
+        return self._nodes.placement.whole_weights(tensors_of(self.model), wanted)
 
 
 def has_extra_state(module: nn.Module) -> bool:

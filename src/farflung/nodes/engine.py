@@ -116,7 +116,7 @@ class Engine:
 
     def _retry_overflows(self, batches: Batches, step: int, scaling: Scaling) -> None:
         nodes = self._nodes
-        for row, finite in enumerate(nodes.grads.sum(1).isfinite().tolist()):
+        for row, finite in enumerate(nodes.placement.total(nodes.grads.sum(1)).isfinite().tolist()):
             retries = 0
             while not finite:
                 if (retries := retries + 1) > scaling.retries:
@@ -129,7 +129,7 @@ class Engine:
                 self._snapshots[row].restore()
                 with torch.enable_grad():
                     self._node(row, batches, step, seeded=True)
-                finite = bool(nodes.grads[row].sum().isfinite())
+                finite = bool(nodes.placement.total(nodes.grads[row].sum()).isfinite())
             self.scales[row].succeed(scaling)
 
     def _attempt(self, batches: Batches, step: int) -> list[Score] | None:
@@ -198,18 +198,19 @@ class Engine:
             parts = batches.parts(row)
         self._snapshots[row].take()
         scores = []
-        for index, (batch, samples) in enumerate(parts):
-            with self._turn if seeded else contextlib.nullcontext():
-                if seeded:
-                    seed_globals(self._seed, "model", nodes.ids[row], step, index, device=self._device)
-                with watcher.forward() if watcher else mark("forward"):
-                    loss, labels, accuracy = score(self._loss, module, batch, samples)
-            if len(parts) > 1:
-                loss, accuracy = (mean * labels if labels else torch.zeros_like(mean) for mean in (loss, accuracy))
-            if loss.requires_grad:
-                with watcher.backward(loss, row) if watcher else mark("backward"):
-                    (loss * self.scales[row].value if self.scales else loss).backward()
-            scores.append(Score(loss.detach()[None], labels[None], accuracy[None]))
+        with nodes.placement.computing(module):
+            for index, (batch, samples) in enumerate(parts):
+                with self._turn if seeded else contextlib.nullcontext():
+                    if seeded:
+                        seed_globals(self._seed, "model", nodes.ids[row], step, index, device=self._device)
+                    with watcher.forward() if watcher else mark("forward"):
+                        loss, labels, accuracy = score(self._loss, module, batch, samples)
+                if len(parts) > 1:
+                    loss, accuracy = (mean * labels if labels else torch.zeros_like(mean) for mean in (loss, accuracy))
+                if loss.requires_grad:
+                    with watcher.backward(loss, row) if watcher else mark("backward"):
+                        (loss * self.scales[row].value if self.scales else loss).backward()
+                scores.append(Score(loss.detach()[None], labels[None], accuracy[None]))
         nodes.collect_grads(row)
         if self.scales:
             nodes.grads[row] /= self.scales[row].value

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from farflung.errors import RunFailedError
 from farflung.nodes.copies import replicate
 from farflung.nodes.layout import Layout, trainable
+from farflung.nodes.placement import Placement
 
 
 class Nodes:
@@ -21,8 +22,11 @@ class Nodes:
         accuracies: [K], on those labels, or NaN where the loss does not tell.
     """
 
-    def __init__(self, model: nn.Module, ids: range, identical: bool, adopt: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, ids: range, identical: bool, adopt: bool = False, placement: Placement | None = None
+    ) -> None:
         """With `adopt`, `model` itself becomes the only node's module and is not copied."""
+        self.placement = placement or Placement(model)
         self.ids = ids
         self.identical = identical
         self.layout = Layout(model)

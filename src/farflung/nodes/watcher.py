@@ -55,8 +55,10 @@ class Watcher:
 
     def finish(self) -> None:
         self._nodes.check_attached()
-        for name, total in self._sums_of_shared_weights().items():
-            if total != self._shared_sums[name]:
+        sums = self._sums_of_shared_weights()
+        changes = self._nodes.placement.total(torch.tensor([float(sums[n] != self._shared_sums[n]) for n in sums]))
+        for name, changed in zip(sums, changes, strict=True):
+            if changed:
                 raise BadInputError(
                     f"The model changes its parameter {name} in the forward pass, but all nodes share one copy of "
                     "it. Make it a buffer, of which each node has its own."
@@ -71,7 +73,7 @@ class Watcher:
             )
 
     def _require_own_parameters(self, loss: Tensor) -> None:
-        own, seen = set(map(id, self._model.parameters())), set()
+        own, seen = set(map(id, [*self._model.parameters(), *self._nodes.parameters[0]])), set()
         waiting: list[Any] = [loss.grad_fn]
         while waiting:
             if (step := waiting.pop()) is None or step in seen:

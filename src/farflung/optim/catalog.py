@@ -36,6 +36,8 @@ OPTIMIZERS = Catalog(
 # Strategies' default rates are meant for Adam-like steps, and would leave these optimizers standing still.
 _OWN_DEFAULT_RATES = {"sgd": 0.1, "adagrad": 0.03}
 
+_ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD")
+
 _KINDS_OF_OPTION: dict[type, Any] = {
     bool: bool,
     float: NonNegative,
@@ -78,6 +80,11 @@ class OptimizerRecipe:
         self._check(optimizer, tensors)
         return optimizer
 
+    @property
+    def elementwise(self) -> bool:
+        """Whether it is known to treat each number alone. Ask only a recipe without groups."""
+        return is_elementwise(self.build([nn.Parameter(torch.zeros(2, 2))], ["weight"]))
+
     def for_names(self, names: Sequence[str]) -> Callable[[Sequence[nn.Parameter]], Optimizer]:
         return functools.partial(self.build, names=names)
 
@@ -119,6 +126,10 @@ class OptimizerRecipe:
                     )
                 kind = _KINDS_OF_OPTION.get(type(optimizer.defaults[name]), Any)
                 group[name] = checked(f"{name} in param_groups", value, kind)
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    return type(optimizer) in [getattr(torch.optim, name) for name in _ELEMENTWISE]
 
 
 def _group_options(options: Mapping[str, Any]) -> dict[str, Any]:

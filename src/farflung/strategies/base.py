@@ -14,10 +14,20 @@ class Stage:
 
     Whatever a stage must remember goes on one of two namespaces, and farflung saves it: `shared` for
     values that are equal on all nodes, and `per_node` for tensors with a leading axis of K nodes.
+
+    Attributes:
+        elementwise: it treats each weight alone and keeps no tensors but rows, so it also works on the part of
+            a row that one of a node's devices holds.
     """
 
     shared: types.SimpleNamespace
     per_node: types.SimpleNamespace
+    elementwise = False
+
+    def __init_subclass__(cls) -> None:
+        # What a parent promises about its own step need not hold for another.
+        if "__call__" in vars(cls) and "elementwise" not in vars(cls):
+            cls.elementwise = False
 
     def start(self, ctx: Context) -> None:
         """Sets up the state, once, before the first step."""

@@ -52,6 +52,7 @@ class Context:
         has_grad: [rows of grads, tensors], false where a tensor got no gradient.
         counts: [K], the number of labels behind each node's gradient.
         layout: `layout.views(flat)` gives [..., D] as one view per tensor.
+        placement: where a node's weights lie, for an elementwise stage that must look beyond its device's part.
         period: the current H, which a stage may set for the diagnostics.
         findings: figures that a stage wants in the run's summary.
     """
@@ -61,6 +62,7 @@ class Context:
     ) -> None:
         self.comm, self.threads, self.plan = comm, threads, plan
         self.node_ids, self.num_nodes, self.layout = nodes.ids, comm.num_nodes, nodes.layout
+        self.placement = nodes.placement
         self.period: int | None = None
         self.findings: dict[str, Any] = {}
         self._nodes = nodes
@@ -112,7 +114,10 @@ class Context:
         spans = self.layout.spans
         firsts = combined[[min(span.start, self.layout.size - 1) for span in spans]].tolist()
         present = np.array(
-            [first != 0 or bool(combined[span].any()) for first, span in zip(firsts, spans, strict=True)]
+            [
+                span.start < span.stop and (first != 0 or bool(combined[span].any()))
+                for first, span in zip(firsts, spans, strict=True)
+            ]
         )
         if not present.all():
             present |= np.array(self.comm.start_total(self._nodes.has_grad.sum(0).tolist()).wait()) > 0
@@ -156,6 +161,16 @@ class Context:
     def generator(self, *key: int | str) -> torch.Generator:
         """A random stream fixed by the run's seed and `key`, so the same in every process and on resume."""
         return generator(self.plan.seed, "strategy", *key)
+
+    def draw_positions(self, count: int, *key: int | str) -> Tensor:
+        """`count` different positions in a whole row, fixed by the run's seed and `key`."""
+        size, generator = self.placement.whole_layout.size, self.generator(*key)
+        if 4 * count > size:
+            return torch.randperm(size, generator=generator)[:count]
+        chosen = torch.empty(0, dtype=torch.int64)
+        while len(chosen) < count:  # Far cheaper than a permutation of all the positions.
+            chosen = torch.cat([chosen, torch.randint(size, (count - len(chosen),), generator=generator)]).unique()
+        return chosen
 
 
 @contextlib.contextmanager

@@ -34,6 +34,8 @@ class DDP(Strategy):
 class SharedStep(Stage):
     """The optimizer's step, with the work dealt out among the nodes if it is Shampoo's."""
 
+    elementwise = True
+
     def __init__(self, options: DDP) -> None:
         self.options = options
 

@@ -1,5 +1,3 @@
-from collections.abc import Callable
-
 from farflung.strategies.base import Stage
 from farflung.strategies.context import Context
 from farflung.strategies.pieces.gossip import GossipStrategy, Mix
@@ -23,16 +21,25 @@ class DPSGD(GossipStrategy):
     gamma: NonNegative = 1.0
     closing_rounds: CountOrZero = 0
 
-    def stages(self) -> list[Stage | Callable[[Context], None]]:
+    def stages(self) -> list[Stage]:
         mix = Mix(self.topology, self.weights)
-        return [Clip(), mix, self.scale_gradient, Step(), ClosingRounds(mix, self.closing_rounds)]
+        return [Clip(), mix, ScaleGradient(self.gamma), Step(), ClosingRounds(mix, self.closing_rounds)]
 
-    def scale_gradient(self, ctx: Context) -> None:
+
+class ScaleGradient(Stage):
+    elementwise = True
+
+    def __init__(self, gamma: float) -> None:
+        self.gamma = gamma
+
+    def __call__(self, ctx: Context) -> None:
         if self.gamma != 1:
             ctx.grads.mul_(self.gamma)
 
 
 class ClosingRounds(Stage):
+    elementwise = True
+
     def __init__(self, mix: Mix, count: int) -> None:
         self.mix, self.count = mix, count
 

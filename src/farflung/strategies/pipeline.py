@@ -37,7 +37,8 @@ class Pipeline:
         with torch.no_grad(), mark("strategy"):
             for stage in self._stages:
                 stage(self.ctx)
-        self.ctx.comm.ledger.end_step()
+        if self.ctx.comm.ledger.end_step():
+            self.ctx.placement.after_sync(self.ctx.params)
 
     def export_shared(self) -> dict[str, Any]:
         """What is the same on all nodes. The tensors are live, not copies."""

@@ -36,6 +36,8 @@ class QGDSGDm(GossipStrategy):
 class QuasiGlobalStep(Mix):
     """Works in the gradients' buffer, which holds d, then the stepped weights, then their mixture."""
 
+    elementwise = True
+
     def __init__(self, options: QGDSGDm) -> None:
         super().__init__(options.topology, options.weights)
         self.options = options

@@ -57,6 +57,8 @@ class QSR(Strategy):
 
 
 class GrowingRounds(Stage):
+    elementwise = True
+
     def __init__(self, rule: QSR) -> None:
         self.rule = rule
 
@@ -76,6 +78,8 @@ class GrowingRounds(Stage):
 
 
 class AverageMoment(Stage):
+    elementwise = True
+
     def __init__(self, rounds: Rounds, key: str) -> None:
         self.rounds, self.key = rounds, key
 

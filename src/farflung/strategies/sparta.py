@@ -35,6 +35,7 @@ class SPARTA(Strategy):
 class SparseAverage(Stage):
     def __init__(self, options: SPARTA) -> None:
         self.options, self.rounds = options, Every(options.interval)
+        self.elementwise = not options.delay  # A message in flight is state, and no row.
 
     def start(self, ctx: Context) -> None:
         self.shared.in_flight = []
@@ -43,27 +44,18 @@ class SparseAverage(Stage):
     def __call__(self, ctx: Context) -> None:
         in_flight = self.shared.in_flight
         if number := self.rounds.ended(ctx):
-            choose = self._random if self.options.selection == "random" else self._next_part
-            chosen = choose(ctx, number).to(ctx.params.device)
+            chosen = ctx.placement.own_positions(self._choose(ctx, number)).to(ctx.params.device)
             in_flight.append((ctx.step + self.options.delay, chosen, ctx.comm.start_mean(ctx.params[:, chosen])))
         if in_flight and in_flight[0][0] == ctx.step:
             _, chosen, mean = in_flight.pop(0)
             ctx.params[:, chosen] = mean.wait()
 
-    def _random(self, ctx: Context, number: int) -> Tensor:
-        size, generator = ctx.layout.size, ctx.generator("sparta", number)
+    def _choose(self, ctx: Context, number: int) -> Tensor:
+        size = ctx.placement.whole_layout.size
         count = max(1, round(self.options.p * size))
-        if 4 * count > size:
-            return torch.randperm(size, generator=generator)[:count]
-        chosen = torch.empty(0, dtype=torch.int64)
-        while len(chosen) < count:  # Far cheaper than a permutation of all the coordinates.
-            chosen = torch.cat([chosen, torch.randint(size, (count - len(chosen),), generator=generator)]).unique()
-        return chosen
-
-    def _next_part(self, ctx: Context, number: int) -> Tensor:
-        size = ctx.layout.size
-        count = max(1, round(self.options.p * size))
+        if self.options.selection == "random":
+            return ctx.draw_positions(count, "sparta", number)
         cycle, part = divmod(number - 1, -(-size // count))
         if cycle != self._cycle:
-            self._cycle, self._order = cycle, torch.randperm(size, generator=ctx.generator("sparta cycle", cycle))
+            self._cycle, self._order = cycle, ctx.draw_positions(size, "sparta cycle", cycle)
         return self._order[part * count : (part + 1) * count].clone()

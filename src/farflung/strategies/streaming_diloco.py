@@ -50,9 +50,10 @@ class StreamedUpdates(Stage):
     def __init__(self, options: StreamingDiLoCo) -> None:
         self.options = options
         self.mixing = (0.5 if options.delay else 0.0) if options.mixing is None else options.mixing
+        self.elementwise = options.outer_recipe().elementwise and not (options.compress or options.delay)
 
     def start(self, ctx: Context) -> None:
-        self.fragments = self._deal_layers(ctx.layout)
+        self.fragments = self._deal_layers(ctx.placement.whole_layout)
         self.spans = [[ctx.layout.spans[index] for index in fragment] for fragment in self.fragments]
         self.shared.anchor = ctx.params[0].clone()
         self.shared.optimizer = OuterOptimizer(self.options.outer_recipe(), self.shared.anchor, ctx.layout)

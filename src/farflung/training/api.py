@@ -13,6 +13,7 @@ from farflung.choices import Named
 from farflung.data.batching import Collate
 from farflung.nodes.losses import Loss
 from farflung.optim.catalog import OptimizerSpec, ParamGroups
+from farflung.sharding.mesh import Mode
 from farflung.strategies.base import Strategy
 from farflung.training.execute import Result, execute
 from farflung.training.observer import StepInfo
@@ -77,7 +78,10 @@ def train(
     val_nodes: int = 16,
     bn_batches: int | None = None,
     target_accuracy: float | None = None,
-    processes: int = 1,
+    processes: int | None = None,
+    devices_per_node: int = 1,
+    sharding: Mode | Sequence[Mode] | None = None,
+    mesh: str | None = None,
     device: str | torch.device = "auto",
     backend: Literal["gloo", "nccl"] | None = None,
     timeout: float = 600.0,

@@ -4,7 +4,6 @@ import dataclasses
 
 from torch import nn
 
-from farflung.comm.torchrun import Launch
 from farflung.errors import BadInputError
 from farflung.nodes.losses import check_loss
 from farflung.training.datasets import Datasets
@@ -15,8 +14,7 @@ _MOST_TOKENS_OF_A_BYTE_MODEL = 1024
 _NEED_VALIDATION = ("val_batch_size", "val_epochs", "val_at_start", "target_accuracy")
 
 
-def check_options(options: Options, launch: Launch | None) -> None:
-    _check_layout(options, launch)
+def check_options(options: Options) -> None:
     given = [
         field.name for field in dataclasses.fields(options) if "help" in field.metadata and getattr(options, field.name)
     ]
@@ -53,12 +51,3 @@ def check_data(options: Options, datasets: Datasets, model: nn.Module) -> None:
             f"The model knows {tokens:,} tokens, but without its tokenizer the text would be read as bytes. "
             "Give the model by its name, or as a folder that holds its tokenizer."
         )
-
-
-def _check_layout(options: Options, launch: Launch | None) -> None:
-    if launch and options.processes > 1:
-        raise BadInputError("torchrun has started the processes, so processes must be 1. Use its --nproc-per-node.")
-    if launch and options.num_nodes and options.num_nodes < launch.size:
-        raise BadInputError(f"{launch.size} processes cannot share {options.num_nodes} nodes. Raise num_nodes.")
-    if options.backend and not launch and options.processes == 1:
-        raise BadInputError("backend applies to a run of several processes. Raise processes, or leave it out.")

@@ -36,7 +36,8 @@ class Diagnostics:
     def _squares(self, flat: Tensor) -> Tensor:
         """The squared norm of a row, and then of each tensor if that is asked for."""
         parts = [flat, *(self._nodes.layout.views(flat) if self._per_layer else [])]
-        return torch.stack([torch.linalg.vector_norm(part, dtype=_wide(flat)) for part in parts]).cpu().double() ** 2
+        norms = torch.stack([torch.linalg.vector_norm(part, dtype=_wide(flat)) for part in parts])
+        return self._nodes.placement.total(norms.cpu().double() ** 2)
 
     def _correlation(self, rows: list[Tensor]) -> float | None:
         """With each row centred and of norm 1, the sum over pairs of z_i · z_j is ‖Σ z_i‖² - N."""
@@ -44,10 +45,11 @@ class Diagnostics:
         if count == 1 or self._nodes.identical:
             return None if count == 1 else 1.0
         total = torch.zeros_like(rows[0], dtype=_wide(rows[0]))
+        placement = self._nodes.placement
         for row in rows:
-            centred = row.to(total.dtype) - row.mean(dtype=total.dtype)
-            total += centred / centred.norm()
-        return (float(self._comm.total(total).square().sum()) - count) / (count * (count - 1))
+            centred = row.to(total.dtype) - placement.total(row.sum(dtype=total.dtype)) / placement.whole_layout.size
+            total += centred / placement.norms(centred.norm())
+        return (float(placement.total(self._comm.total(total).square().sum())) - count) / (count * (count - 1))
 
 
 def _wide(tensor: Tensor) -> torch.dtype:

@@ -11,7 +11,6 @@ from farflung.comm.distributed import DistributedTransport
 from farflung.comm.torchrun import Launch, current_launch, join
 from farflung.comm.transport import Transport
 from farflung.nodes.randomness import preserved_globals
-from farflung.threads import split_evenly
 from farflung.training.agreement import data_facts, require_hosts_agree
 from farflung.training.devices import device_of_process
 from farflung.training.folder import flatten_settings
@@ -52,13 +51,17 @@ def execute(options: Options, started: float, workers: Workers | None = None) ->
             job, outcome = _run_under_torchrun(options, started, launch, display)
         else:
             job = prepare(options, started)
-            check_memory(job, job.num_nodes, options.processes)
-            if options.processes == 1:
+            processes = job.spread.processes
+            check_memory(job, job.num_nodes * job.spread.devices, processes)
+            if processes == 1:
                 outcome = run_here(job, Transport(), None, display)
             else:
-                with contextlib.nullcontext(workers) if workers else Workers(options.processes) as running:
+                with contextlib.nullcontext(workers) if workers else Workers(processes) as running:
                     outcome = running.run(job, display)
     display.summarise(outcome.summary, options.out)
+    for parameter in job.model.parameters():
+        if 0 in parameter.stride():  # Sharding has freed it.
+            parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype)
     job.model.load_state_dict(outcome.weights, strict=False)
     return Result(job.model.eval(), outcome.summary)
 
@@ -87,6 +90,6 @@ def _run_under_torchrun(options: Options, started: float, launch: Launch, observ
     facts = {"farflung's version": __version__, "resume": options.resume, "from_step": options.from_step}
     facts |= {"whether there is a run folder": options.out is not None, **flatten_settings(job.settings)}
     require_hosts_agree(transport, facts | job.facts | data_facts(job.datasets, across_hosts=launch.size > 1))
-    held = len(split_evenly(job.num_nodes, launch.size)[launch.rank])
+    held = len(job.spread.nodes_of(launch.rank))
     together(transport, lambda: check_memory(job, held * launch.local_size, launch.local_size))
     return job, run_here(job, transport, launch.local_rank, observer, launch)

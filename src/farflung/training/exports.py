@@ -1,24 +1,28 @@
 """Weights that a run writes on request, beside `model.safetensors`."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from farflung.data.text import load_tokenizer
 from farflung.nodes.consensus import tensors_of
 from farflung.nodes.nodes import Nodes
 from farflung.training.files import write_tensors, writing
+from farflung.training.team import by_the_first
 
 
-def write_snapshot(folder: Path, step: int, model: nn.Module) -> None:
-    _write(folder / "snapshots" / f"step-{step:08}.safetensors", model)
+def write_snapshot(folder: Path, step: int, weights: dict[str, Tensor]) -> None:
+    _write(folder / "snapshots" / f"step-{step:08}.safetensors", weights)
 
 
 def write_nodes(folder: Path, nodes: Nodes) -> None:
     """Each process writes its own nodes."""
+    inside = nodes.placement.inside
     for node, module in zip(nodes.ids, nodes.modules, strict=True):
-        _write(folder / "nodes" / f"node-{node:05}.safetensors", module)
+        weights = nodes.placement.whole_weights(tensors_of(module), wanted=inside.rank == 0)
+        by_the_first(inside, functools.partial(_write, folder / "nodes" / f"node-{node:05}.safetensors", weights))
 
 
 def write_transformers_config(folder: Path, model: nn.Module, tokenizer: str | None) -> None:
@@ -31,7 +35,7 @@ def write_transformers_config(folder: Path, model: nn.Module, tokenizer: str | N
                 load_tokenizer(tokenizer).save_pretrained(folder)
 
 
-def _write(path: Path, model: nn.Module) -> None:
+def _write(path: Path, weights: dict[str, Tensor]) -> None:
     with writing(path):
         path.parent.mkdir(exist_ok=True)
-    write_tensors(path, tensors_of(model))
+    write_tensors(path, weights)

@@ -17,7 +17,7 @@ from farflung.nodes.copies import replicate
 from farflung.nodes.layout import trainable
 from farflung.nodes.optimizer_state import export_state
 from farflung.nodes.randomness import seed_globals
-from farflung.optim.catalog import OptimizerRecipe
+from farflung.optim.catalog import OptimizerRecipe, is_elementwise
 from farflung.strategies.base import Strategy
 from farflung.strategies.catalog import describe_strategy, make_strategy
 from farflung.training.agreement import model_facts
@@ -26,9 +26,10 @@ from farflung.training.checkpoints.weights import load_weights
 from farflung.training.checks import check_data, check_options
 from farflung.training.datasets import Datasets, open_datasets
 from farflung.training.devices import choose_backend, choose_device
-from farflung.training.folder import CHECKPOINTS, RunFolder
+from farflung.training.folder import CHECKPOINTS
 from farflung.training.options import Options
 from farflung.training.schedules import SCHEDULES
+from farflung.training.spread import Spread, check_sharding, choose_spread
 
 # These do not bear on the result, or cannot be written down.
 _UNRECORDED = ("out", "progress", "resume", "from_step", "callback", "train_data", "val_data")
@@ -46,7 +47,7 @@ class Job:
     """
 
     options: Options
-    num_nodes: int
+    spread: Spread
     strategy: Strategy
     optimizer: OptimizerRecipe | None
     lr: float
@@ -61,15 +62,18 @@ class Job:
     started: float
 
     @property
+    def num_nodes(self) -> int:
+        return self.spread.num_nodes
+
+    @property
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.model.parameters())
 
 
 def prepare(options: Options, started: float, launch: Launch | None = None) -> Job:
-    check_options(options, launch)
-    num_nodes = (
-        options.num_nodes or _stored_node_count(options) or (launch.size if launch else max(4, options.processes))
-    )
+    spread = choose_spread(options, launch)
+    check_options(options)
+    num_nodes = spread.num_nodes
     options = _with_node_batch_size(options, num_nodes)
     schedule = options.schedule if callable(options.schedule) else SCHEDULES.choose(options.schedule)
     if options.outages and max(options.outages) >= num_nodes:
@@ -83,17 +87,21 @@ def prepare(options: Options, started: float, launch: Launch | None = None) -> J
     weights = trainable(model)
     dtype = next(iter(weights.values())).dtype
     facts: dict[str, Any] = model_facts(model)
+    whole_optimizer = None
     if optimizer:
         trial = optimizer.build(list(weights.values()), list(weights))
+        whole_optimizer = None if is_elementwise(trial) else type(trial).__name__
         lr = float(trial.defaults.get("lr", trial.param_groups[0]["lr"]))
         for number, group in enumerate(export_state(trial, {})["groups"]):
             facts |= {f"{key} of parameter group {number}": describe(value) for key, value in group.items()}
     else:
         lr = strategy.default_lr if options.lr is None else options.lr
+    if spread.mesh:
+        check_sharding(spread.mesh, model, strategy, whole_optimizer)
     if options.autocast and dtype != torch.float32:
         raise BadInputError(f"autocast works on float32 weights, not {dtype}. Leave out dtype or autocast.")
     device = choose_device(options.device, dtype)
-    backend = choose_backend(options.backend, device, launch.local_size if launch else options.processes)
+    backend = choose_backend(options.backend, device, launch.local_size if launch else spread.processes)
     names = [field.name for field in dataclasses.fields(options) if field.name not in _UNRECORDED]
     settings = {name: describe(getattr(options, name)) for name in names} | {
         "strategy": describe_strategy(strategy),
@@ -108,9 +116,11 @@ def prepare(options: Options, started: float, launch: Launch | None = None) -> J
         "lr": lr,
         "dtype": str(dtype).removeprefix("torch."),
     }
+    options = dataclasses.replace(options, model=model)  # Or each worker would get the user's copy too.
+    datasets = dataclasses.replace(datasets, options=options)
     return Job(
         options,
-        num_nodes,
+        spread,
         strategy,
         optimizer,
         lr,
@@ -134,12 +144,6 @@ def _with_node_batch_size(options: Options, num_nodes: int) -> Options:
             f"total_batch_size {options.total_batch_size} does not divide among {num_nodes} nodes. Make it a multiple."
         )
     return dataclasses.replace(options, batch_size=options.total_batch_size // num_nodes, total_batch_size=None)
-
-
-def _stored_node_count(options: Options) -> int | None:
-    """The default depends on the number of processes, which a resumed run may change."""
-    count = RunFolder(options.out).read_config().get("num_nodes") if options.resume and options.out else None
-    return count if isinstance(count, int) and count >= options.processes else None
 
 
 def _optimizer(options: Options, strategy: Strategy) -> OptimizerRecipe | None:

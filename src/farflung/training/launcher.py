@@ -19,7 +19,6 @@ import torch
 from farflung.children import start_child
 from farflung.comm.torchrun import LOOPBACK
 from farflung.errors import BadInputError, PeerLostError, RunFailedError
-from farflung.threads import split_evenly
 from farflung.training.job import Job
 from farflung.training.loop import Outcome
 from farflung.training.observer import Observer, StepInfo
@@ -64,7 +63,7 @@ class Workers:
             ) from error
         if not self._processes:
             self._start()
-        self._held = split_evenly(job.num_nodes, self.count)
+        self._held = list(map(job.spread.nodes_of, range(self.count)))
         self._training = False
         try:
             with Interrupts().caught(self._pass_on_interrupt):
@@ -94,11 +93,11 @@ class Workers:
     def _serve(self, observer: Observer, timeout: float) -> Outcome:
         """Passes the workers' reports on until all of them are done."""
         outcomes: dict[int, Outcome] = {}
-        losses: dict[int, float] = {}
+        losses: dict[int, dict[int, float]] = {}
         while len(outcomes) < self.count:
             # Workers that wait here for the callback cannot notice a silent peer themselves.
             if not (ready := self._ready(range(self.count), timeout if losses else None)):
-                silent = ", ".join(self._name(rank) for rank, ids in enumerate(self._held) if ids[0] not in losses)
+                silent = ", ".join(self._name(rank) for rank in range(self.count) if rank not in losses)
                 raise RunFailedError(
                     f"No answer from {silent} for {timeout:g} s. If it is only slow, raise the timeout."
                 )
@@ -109,10 +108,10 @@ class Workers:
                 elif kind == "failed":
                     raise self._cause(rank, content[0])
                 elif kind == "stepped":
-                    step, lr, some_losses = content
-                    losses |= some_losses
-                    if len(losses) == self._held[-1].stop:
-                        observer.stepped(StepInfo(step, lr, dict(sorted(losses.items())), self._weights_of))
+                    step, lr, losses[rank] = content
+                    if len(losses) == self.count:
+                        by_node = {node: loss for _, part in sorted(losses.items()) for node, loss in part.items()}
+                        observer.stepped(StepInfo(step, lr, by_node, self._weights_of))
                         losses = {}
                         for other in range(self.count):
                             with self._talking_to(other):
@@ -123,10 +122,13 @@ class Workers:
         return outcomes[0]
 
     def _weights_of(self, node: int) -> Any:
-        rank = next(rank for rank, ids in enumerate(self._held) if node in ids)
-        with self._talking_to(rank):
-            send(self._connections[rank], node)
-        return self._receive(rank)[0]
+        """A sharded node's devices must all take part."""
+        ranks = [rank for rank, ids in enumerate(self._held) if node in ids]
+        for rank in ranks:
+            with self._talking_to(rank):
+                send(self._connections[rank], node)
+        answers = [self._receive(rank) for rank in ranks]
+        return answers[0][0]
 
     def _cause(self, rank: int, error: BaseException) -> BaseException:
         """A worker that lost a peer is a witness. The cause is what happened to that peer."""

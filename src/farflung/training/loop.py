@@ -7,11 +7,13 @@ import time
 from collections.abc import Generator, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from farflung.comm.comm import Comm
 from farflung.data.batching import map_tensors
 from farflung.errors import Interrupted, RunFailedError
 from farflung.marks import mark
-from farflung.nodes.consensus import Consensus, tensors_of
+from farflung.nodes.consensus import Consensus
 from farflung.nodes.copies import replicate
 from farflung.nodes.engine import Engine
 from farflung.nodes.losses import default_loss
@@ -19,6 +21,7 @@ from farflung.nodes.nodes import Nodes
 from farflung.nodes.precision import Scaling, with_autocast
 from farflung.nodes.recompute import recompute_blocks
 from farflung.optim.shampoo.optimizer import Shampoo
+from farflung.sharding.overview import overview
 from farflung.strategies.context import Context
 from farflung.strategies.pipeline import Pipeline
 from farflung.threads import Threads
@@ -62,18 +65,21 @@ class Trainer:
     ) -> None:
         options = self.options = job.options
         self.job, self.team, self.threads, self.observer, self.folder = job, team, threads, observer, folder
-        comm = self.comm = Comm(job.num_nodes, team.transport, threads)
+        placement, between = job.spread.place(job.model, team.transport)
+        comm = self.comm = Comm(job.num_nodes, between, threads, placement.total_bytes)
 
         batcher = team.together(lambda: job.datasets.batcher(team.device, job.dtype))
         self.feed = team.together(lambda: job.datasets.feed(comm.ids, batcher))
-        sizes = team.transport.share([len(shard) for shard in self.feed.shards or []])
+        sizes = team.transport.share([len(shard) for shard in self.feed.shards or []])[:: job.spread.devices]
         self.shard_sizes = tuple(size for part in sizes for size in part) if all(sizes) else None
         course = self.course = plan_course(options, self.shard_sizes, stored)
         self.settings = job.settings | course.settings(validates=job.datasets.val is not None)
 
-        model = job.model if team.device.type == "cpu" else replicate(job.model, share_weights=False).to(team.device)
-        val_loss = with_autocast(options.loss or default_loss, options.autocast, team.device)
-        nodes = Nodes(model, comm.ids, job.strategy.identical)
+        model = placement.part_of(job.model)
+        if team.device.type != "cpu":
+            model = replicate(model, share_weights=False).to(team.device)
+        val_loss = placement.adapted(with_autocast(options.loss or default_loss, options.autocast, team.device))
+        nodes = Nodes(model, comm.ids, job.strategy.identical, placement=placement)
         refresh = None
         if options.bn_batches:
             size = options.micro_batch_size or options.batch_size
@@ -97,6 +103,9 @@ class Trainer:
         if self.folder:
             self.folder.write_partition(self.job.datasets.class_counts)
         self.observer.started(self.settings, self.job.parameter_count, state.step)
+        if mesh := self.job.spread.mesh:
+            batch_size = self.options.micro_batch_size or self.options.batch_size
+            self.observer.told(overview(self.job.model, mesh, self.job.num_nodes, batch_size))
         if state.step == 0:
             self.reporter.before_first_step()
         with contextlib.closing(self._steps()) as steps:
@@ -144,10 +153,16 @@ class Trainer:
     def _save(self, record: dict[str, Any]) -> None:
         self.state.journal.settle()
         self.team.together(self._require_finite_weights)
+        self._count_traffic_inside()
         if self.folder:
             saving.save(self.state, self.folder, self.team, record)
             pinned = {self.state.journal.best.get("step"), *(self.options.checkpoint_steps or ())}
             saving.prune(self.folder, self.options.keep_checkpoints or DEFAULT_KEPT, pinned)
+
+    def _count_traffic_inside(self) -> None:
+        if self.job.spread.mesh:
+            sent = self.team.transport.share(self.state.nodes.placement.take_bytes_sent())
+            self.comm.ledger.record("inside_node", sum(sent))
 
     def _require_finite_weights(self) -> None:
         nodes = self.state.nodes
@@ -164,19 +179,25 @@ class Trainer:
             state.journal.note_evaluation(state.step, self.reporter.evaluate(val, "val"))
         test_metrics = self.reporter.evaluate(test, "test") if test else {}
         state.consensus.load_mean()
-        weights = map_tensors(lambda tensor: tensor.to("cpu", copy=True), state.consensus.model.state_dict())
+        # A local worker hands its result to the parent only if it is the first.
+        wanted = bool(self.team.launch or self.team.transport.rank == 0 or (self.folder and self.folder.keeper))
+        weights = state.nodes.placement.whole_weights(state.consensus.model.state_dict(), wanted)
+        weights = map_tensors(lambda tensor: tensor.to("cpu", copy=True), weights)
+        self._count_traffic_inside()
         summary = summarise(self.job, self.team, state, test_metrics)
-        self.team.together(lambda: self._write_result(summary))
+        self.team.together(lambda: self._write_result(weights, summary))
         return Outcome(weights, summary)
 
-    def _write_result(self, summary: dict[str, Any]) -> None:
+    def _write_result(self, weights: dict[str, Any], summary: dict[str, Any]) -> None:
         if self.folder:
             if self.options.export_nodes:
                 exports.write_nodes(self.folder.path, self.state.nodes)
             if self.folder.keeper:
                 tokenizer = (self.job.datasets.preprocessing or {}).get("tokenizer")
                 exports.write_transformers_config(self.folder.path, self.state.consensus.model, tokenizer)
-            self.folder.write_result(tensors_of(self.state.consensus.model), summary)
+            self.folder.write_result(
+                {name: value for name, value in weights.items() if isinstance(value, Tensor)}, summary
+            )
 
 
 def _engine(options: Options, nodes: Nodes, threads: Threads, may_batch: bool) -> Engine:
@@ -196,7 +217,7 @@ def _engine(options: Options, nodes: Nodes, threads: Threads, may_batch: bool) -
             interval=options.loss_scale_interval or 2000,
             retries=options.loss_scale_retries or 24,
         )
-    loss = with_autocast(loss, options.autocast, nodes.params.device)
+    loss = nodes.placement.adapted(with_autocast(loss, options.autocast, nodes.params.device))
     return Engine(nodes, loss, threads, options.seed, options.fast_paths, may_batch, scaling)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from farflung.comm.comm import Comm
+from farflung.comm.torchrun import current_launch
 from farflung.comm.transport import Transport
 from farflung.data.batching import Batcher
 from farflung.errors import BadInputError, format_bytes
@@ -29,13 +30,18 @@ _GENEROUS_COPIES = 64  # More copies of the weights per node than even Shampoo i
 
 
 def check_memory(job: Job, nodes_here: int, processes_here: int) -> None:
-    """Checks that this machine can hold `nodes_here` nodes in `processes_here` processes."""
+    """Checks that this machine can hold `nodes_here` nodes in `processes_here` processes.
+
+    A sharded node counts once for each of its devices.
+    """
+    mesh, devices = job.spread.mesh, job.spread.devices
     row = Layout(job.model).size * job.dtype.itemsize
     objects = _PER_MODULE * sum(1 for _ in job.model.modules()) + _bytes(job.model.buffers())
     available = _available(job.device, processes_here)
-    per_process = _COMMON_COPIES * row + _PER_PROCESS * (job.options.processes > 1 and job.device.type == "cpu")
+    launches = job.spread.processes > 1 and current_launch() is None
+    per_process = _COMMON_COPIES * row + _PER_PROCESS * (launches and job.device.type == "cpu")
     lanes = min(nodes_here, max(torch.get_num_threads(), processes_here)) if job.device.type == "cpu" else 1
-    activations = lanes * _activation_bytes(job, row)
+    activations = lanes * _activation_bytes(job, row) // (devices if mesh and mesh.splits_inputs else 1)
     if nodes_here * (_GENEROUS_COPIES * row + objects) + processes_here * per_process + activations < available:
         return
 
@@ -43,13 +49,15 @@ def check_memory(job: Job, nodes_here: int, processes_here: int) -> None:
     optimizer, own, shared = _state_bytes(job) if _COMMON_COPIES * row < available else (2 * row, 0, 0)
     per_node = row + own + objects + (0 if job.strategy.identical else row + optimizer)
     per_process += shared + (2 * row + optimizer if job.strategy.identical else 0)
+    if mesh and mesh.splits_weights:
+        per_node, per_process = per_node // devices, _PER_PROCESS * launches + row + per_process // devices
     fixed = processes_here * per_process + activations
     needed = fixed + nodes_here * per_node
     if needed <= available:
         return
     fitting = (available - fixed) // per_node
     if fitting >= processes_here:
-        advice = f"About {fitting:,} nodes would fit; or use a smaller model, or more machines."
+        advice = f"About {fitting // devices:,} nodes would fit; or use a smaller model, or more machines."
     elif needed - activations < available:
         size = job.options.micro_batch_size or job.options.batch_size
         size = max(1, size * (available - needed + activations) // activations)
@@ -59,7 +67,8 @@ def check_memory(job: Job, nodes_here: int, processes_here: int) -> None:
     else:
         advice = "Not even one node would fit. Use a smaller model, or a machine with more memory."
     raise BadInputError(
-        f"{nodes_here:,} nodes need about {format_bytes(needed)} ({format_bytes(per_node)} each), "
+        f"{max(1, nodes_here // devices):,} nodes need about {format_bytes(needed)} "
+        f"({format_bytes(per_node * devices)} each), "
         f"but {format_bytes(available)} of {job.device.type} memory is free. {advice}"
     )
 

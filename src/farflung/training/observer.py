@@ -41,3 +41,6 @@ class Observer:
     def logged(self, row: dict[str, Any]) -> None: ...
 
     def noted(self, message: str) -> None: ...
+
+    def told(self, message: str) -> None:
+        """Part of the progress display, whereas a note is shown even without that."""

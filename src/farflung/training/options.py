@@ -15,6 +15,7 @@ from farflung.data.randaugment import MOST_MAGNITUDE
 from farflung.errors import BadInputError
 from farflung.nodes.precision import Autocast
 from farflung.optim.catalog import OptimizerSpec, ParamGroups
+from farflung.sharding.mesh import Mode
 from farflung.strategies.base import Strategy
 from farflung.validation import BelowOne, Checked, Count, CountOrZero, Decay, NonNegative, Positive, Share
 
@@ -131,7 +132,14 @@ class Options(Checked):
     bn_batches: Count | None = _option(None, "estimate the consensus model's BatchNorm statistics on this many batches")
     target_accuracy: Share | None = _option(None, "exit with 21 unless the best evaluation reaches this, from 0 to 1")
 
-    processes: Annotated[Count, Field(le=MOST_PROCESSES)] = _option(1, "local processes that hold the nodes")
+    processes: Annotated[Count, Field(le=MOST_PROCESSES)] | None = _option(
+        None, "local processes that hold the nodes (default: 1, or one for each device of sharded nodes)"
+    )
+    devices_per_node: Annotated[Count, Field(le=MOST_PROCESSES)] = _option(1, "devices that share each node's work")
+    sharding: Annotated[list[Mode], Field(min_length=1)] | None = _option(
+        None, "what those devices split: any of batch, spatial, conv and linear (default: batch)"
+    )
+    mesh: str | None = _option(None, "their shape as batch x height x width, such as 1x2x2 (default: from their count)")
     device: str = _option("auto", "cpu, cuda, cuda:N or mps; auto takes the fastest there is")
     backend: Literal["gloo", "nccl"] | None = _option(
         None, "how processes talk (default: nccl between GPUs, else gloo)"
@@ -175,7 +183,7 @@ class Options(Checked):
 
     @property
     def fast_paths(self) -> bool:
-        return self.engine == "auto" and not self.compile
+        return self.engine == "auto" and not self.compile and self.devices_per_node == 1
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -198,11 +206,6 @@ class Options(Checked):
             raise BadInputError(
                 f"micro_batch_size {self.micro_batch_size} is more than batch_size {self.batch_size}. "
                 "A micro-batch is a part of one node's batch, so lower it or raise batch_size."
-            )
-        if self.num_nodes and self.processes > self.num_nodes:
-            raise BadInputError(
-                f"{self.processes} processes cannot share {self.num_nodes} nodes. "
-                "Each needs at least one, so lower processes or raise num_nodes."
             )
         if self.train_data is not None and (self.data or self.data_dir):
             raise BadInputError("data and data_dir name a built-in set. Leave them out when you pass train_data.")

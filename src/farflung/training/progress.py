@@ -75,6 +75,9 @@ class Display(Observer):
         if self._leads:
             print(printable(message), file=sys.stderr, flush=True)
 
+    def told(self, message: str) -> None:
+        self._print(message)
+
     def close(self) -> None:
         if self._live:
             self._live.stop()
@@ -91,6 +94,8 @@ class Display(Observer):
             if summary.get(f"node_{prefix}_loss") is not None:
                 table.add_row("Nodes' own models", _scores(summary, f"node_{prefix}"))
         table.add_row("Sent per node", f"{format_bytes(summary['bytes_sent_per_node'])} in {summary['syncs']:,} syncs")
+        if inside := summary["other_bytes_per_node"]["inside_node"]:
+            table.add_row("Sent inside a node", format_bytes(inside))
         if summary.get("spectral_gap") is not None:
             table.add_row("Spectral gap", f"{summary['spectral_gap']:.3g}")
         if "target_reached" in summary:

@@ -49,7 +49,8 @@ class Reporter:
         last = step == self._course.max_steps
         if self._observer.wants_steps:
             losses = dict(zip(nodes.ids, nodes.losses.tolist(), strict=True))
-            self._observer.stepped(StepInfo(step, self._ctx.lr, losses, self._weights_of))
+            with nodes.placement.lending(self._weights_of) as read:
+                self._observer.stepped(StepInfo(step, self._ctx.lr, losses, read))
         if _due(step, options.snapshot_interval):
             self._snapshot()
         metrics = (
@@ -67,8 +68,9 @@ class Reporter:
 
     def _snapshot(self) -> None:
         self._state.consensus.load_mean()
+        weights = self._state.consensus.tensors(wanted=bool(self._folder and self._folder.keeper))
         if self._folder and self._folder.keeper:
-            exports.write_snapshot(self._folder.path, self._state.step, self._state.consensus.model)
+            exports.write_snapshot(self._folder.path, self._state.step, weights)
 
     def _weights_of(self, node: int) -> dict[str, Tensor]:
         nodes = self._state.nodes

@@ -6,7 +6,7 @@ from typing import Any
 from farflung.choices import describe
 from farflung.errors import BadInputError
 from farflung.nodes.consensus import tensors_of
-from farflung.threads import Threads, split_evenly
+from farflung.threads import Threads
 from farflung.training.agreement import checksum, data_facts, require_same_run
 from farflung.training.checkpoints import loading
 from farflung.training.claim import Claim, claim
@@ -21,7 +21,7 @@ from farflung.training.team import Team
 
 def run_job(job: Job, team: Team, observer: Observer) -> Outcome:
     options, interrupts = job.options, Interrupts()
-    held = len(split_evenly(job.num_nodes, team.transport.size)[team.transport.rank])
+    held = len(job.spread.nodes_of(team.transport.rank))
     lanes = min(held, team.cores) if team.device.type == "cpu" and options.fast_paths else 1
     with contextlib.ExitStack() as exits:
         claimed = exits.enter_context(claim(options.out, team, options.resume)) if options.out else Claim()

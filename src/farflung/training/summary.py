@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from farflung.sharding.overview import summary_of
 from farflung.training.folder import FORMAT_VERSION
 from farflung.training.job import Job
 from farflung.training.state import RunState
@@ -20,7 +21,7 @@ def summarise(job: Job, team: Team, state: RunState, test_metrics: dict[str, Any
         "format_version": FORMAT_VERSION,
         "steps": state.step,
         "parameters": job.parameter_count,
-        "trainable_parameters": state.nodes.layout.size,
+        "trainable_parameters": state.nodes.placement.whole_layout.size,
         "num_nodes": job.num_nodes,
         "train_loss": journal.latest.get("loss"),
         "train_accuracy": journal.latest.get("accuracy"),
@@ -43,6 +44,7 @@ def summarise(job: Job, team: Team, state: RunState, test_metrics: dict[str, Any
         "device": str(team.device),
         "backend": team.transport.name,
         "processes": team.transport.size,
+        **({"sharding": summary_of(job.model, job.spread.mesh)} if job.spread.mesh else {}),
         "engine": {"lanes": ctx.threads.lanes, **state.engine.paths.describe()},
         "versions": {"farflung": __version__, "torch": str(torch.__version__), "python": platform.python_version()},
     }

@@ -38,3 +38,8 @@ def together(transport: Transport, action: Callable[[], Result]) -> Result:
             bad_input, message = failure
             raise (BadInputError if bad_input else RunFailedError)(f"{message} (From process {rank}.)")
     return result
+
+
+def by_the_first(transport: Transport, action: Callable[[], Result]) -> Result | None:
+    """Runs `action` in the process of rank 0 only. If it fails, all of them raise that error."""
+    return together(transport, lambda: action() if transport.rank == 0 else None)

@@ -36,6 +36,10 @@ class _Parent(Observer):
         if self._leads:
             send(self._connection, "noted", message)
 
+    def told(self, message: str) -> None:
+        if self._leads:
+            send(self._connection, "told", message)
+
     def stepped(self, info: StepInfo) -> None:
         send(self._connection, "stepped", info.step, info.lr, info.losses)
         while (node := receive(self._connection)[0]) is not None:

@@ -25,6 +25,8 @@ def averaging(rounds: Rounds, compress: Compression | None, weighted: bool = Fal
 class Average(Stage):
     """θ_i ← the mean over the nodes that are present, or over those in the node's island."""
 
+    elementwise = True
+
     def __init__(self, rounds: Rounds, island_size: int | None = None, weighted: bool = False) -> None:
         self.rounds, self.island_size, self.weighted = rounds, island_size, weighted
 
@@ -55,6 +57,7 @@ class OuterUpdate(Stage):
 
     def __init__(self, rounds: Rounds, recipe: OptimizerRecipe, compress: Compression | None, weighted: bool = False):
         self.rounds, self.recipe, self.compress, self.weighted = rounds, recipe, compress, weighted
+        self.elementwise = recipe.elementwise and not compress
 
     def start(self, ctx: Context) -> None:
         self.sizes = _shard_sizes(ctx) if self.weighted else None

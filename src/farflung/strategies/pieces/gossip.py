@@ -34,6 +34,8 @@ class GossipStrategy(Strategy):
 class Mix(Stage):
     """θ_i ← Σ_j W_ij θ_j. The weight of a neighbour that is absent stays with the node itself."""
 
+    elementwise = True
+
     def __init__(self, topology: Any = "ring", weights: Weights = "metropolis") -> None:
         self.topology, self.weights = topologies.read_topology(topology), checked("weights", weights, Weights)
 

@@ -12,6 +12,8 @@ from farflung.strategies.context import Context
 class Clip(Stage):
     """g ← g · min(1, c / (‖g‖ + 1e-6)) on each node, where c is the run's `clip_norm`, or that over √N."""
 
+    elementwise = True
+
     def __init__(self, per_root_of_nodes: bool = False) -> None:
         self.per_root_of_nodes = per_root_of_nodes
 
@@ -21,7 +23,7 @@ class Clip(Stage):
         limit = ctx.plan.clip_norm / (math.sqrt(ctx.num_nodes) if self.per_root_of_nodes else 1)
 
         def clip(rows: slice) -> None:
-            norms = torch.linalg.vector_norm(ctx.grads[rows], dim=1, keepdim=True)
+            norms = ctx.placement.norms(torch.linalg.vector_norm(ctx.grads[rows], dim=1, keepdim=True))
             ctx.grads[rows].mul_((limit / (norms + 1e-6)).clamp_(max=1))
 
         ctx.threads.map(clip, ctx.threads.slices(len(ctx.grads)))
@@ -30,12 +32,16 @@ class Clip(Stage):
 class Step(Stage):
     """Each node applies the run's optimizer to its gradient."""
 
+    elementwise = True
+
     def __call__(self, ctx: Context) -> None:
         ctx.apply_optimizer()
 
 
 class MeanGradients(Stage):
     """Every node takes the mean gradient, weighted by label counts as one large batch would be."""
+
+    elementwise = True
 
     def __call__(self, ctx: Context) -> None:
         # Shampoo's roots amplify rounding, so for it the sum must not depend on the layout.

@@ -1,0 +1,218 @@
+"""A node whose devices each hold a part of the weights, with its gradients, optimizer state and strategy state."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from farflung.comm.transport import Transport
+from farflung.errors import RunFailedError
+from farflung.nodes.copies import replicate
+from farflung.sharding.boxes import Boxes, all_of, boxes_of, cut, grid_along, shape_of
+from farflung.sharding.copied import Convolution, CopiedWeights
+from farflung.sharding.devices import Move
+from farflung.sharding.mesh import Mesh
+from farflung.sharding.tile import Tile
+
+_COUNTERS = ("step", "mu_product", "eta", "mu")  # All other state of an elementwise optimizer has its weight's shape.
+
+
+def split_weights(model: nn.Module, mode: str) -> dict[str, nn.Parameter]:
+    """The weights that stay split, along their first axis, while the model computes."""
+    kind = Convolution if mode == "conv" else nn.Linear | nn.MultiheadAttention
+    chosen = {
+        id(parameter)
+        for layer in model.modules()
+        if isinstance(layer, kind)
+        for name, parameter in layer.named_parameters(recurse=False)
+        if name.endswith("weight")
+    }
+    return {name: parameter for name, parameter in model.named_parameters() if id(parameter) in chosen}
+
+
+class Share:
+    """Which numbers of one tensor each device holds: always a run of consecutive ones."""
+
+    def __init__(self, shape: torch.Size, stays_split: bool, devices: int) -> None:
+        self.shape, self.stays_split = shape, stays_split
+        # Other tensors are cut evenly whatever their shape. They keep their order, which optimizers may go by.
+        self.cut_as = tuple(shape) if stays_split else (shape.numel(), *[1] * (len(shape) - 1))
+        self.grid = grid_along(0, len(self.cut_as), devices)
+        self.boxes = boxes_of(self.cut_as, self.grid)
+
+    def gathering(self, wanted: list[bool] | None = None) -> Move:
+        nothing = (range(0),) * len(self.cut_as)
+        boxes: Boxes = tuple(all_of(self.cut_as) if wants else nothing for wants in wanted or [True] * len(self.boxes))
+        return Move(self.boxes, boxes)
+
+    def of(self, whole: Tensor, device: int) -> Tensor:
+        return cut(whole.reshape(self.cut_as), self.boxes[device])
+
+    def span(self, device: int) -> range:
+        rows, width = self.boxes[device][0], torch.Size(self.cut_as[1:]).numel()
+        return range(rows.start * width, rows.stop * width)
+
+
+def deal(model: nn.Module, mesh: Mesh) -> dict[str, Share]:
+    """By every name of each tensor. Each trainable number has one owner, so no number travels twice between nodes."""
+    kept = {
+        id(weight)
+        for mode in ("conv", "linear")
+        if mode in mesh.modes
+        for weight in split_weights(model, mode).values()
+    }
+    return {
+        name: Share(parameter.shape, id(parameter) in kept, mesh.devices)
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if parameter.requires_grad or id(parameter) in kept
+    }
+
+
+class DealtWeights(CopiedWeights):
+    """Each device runs the optimizer and the strategy on its own part, so both must treat each weight alone."""
+
+    def __init__(self, model: nn.Module, mesh: Mesh, inside: Transport) -> None:
+        super().__init__(model, mesh, inside)
+        self._shares, self._index = deal(model, mesh), inside.rank
+        own = [self._shares[name].span(self._index) for name in self.whole_layout.names]
+        self._lengths = torch.tensor([len(span) for span in own])
+        self._starts = torch.tensor(
+            [at.start + span.start for at, span in zip(self.whole_layout.spans, own, strict=True)]
+        )
+
+    def part_of(self, model: nn.Module) -> nn.Module:
+        """Also frees `model`'s own weights, which keep only their shapes."""
+        part = replicate(model)
+        for (name, parameter), original in zip(part.named_parameters(), model.parameters(), strict=True):
+            if name in self._shares:
+                parameter.data = self.own_weight(name, parameter.data).clone()
+                original.data = original.new_zeros(()).expand(original.shape)
+        return part
+
+    def towards_other_nodes(self, between: Transport) -> Transport:
+        return between
+
+    def after_sync(self, params: Tensor) -> None:
+        """No weight has a second copy that could drift."""
+
+    def total(self, partial: Tensor) -> Tensor:
+        return self._devices.sum(partial.clone()) if partial.numel() else partial
+
+    def norms(self, partial: Tensor) -> Tensor:
+        return self._devices.sum(partial.square()).sqrt_()
+
+    def total_bytes(self, partial: int) -> int:
+        return int(self._devices.sum(torch.tensor([partial])))
+
+    def own_positions(self, positions: Tensor) -> Tensor:
+        tensors = (torch.searchsorted(self._starts, positions, right=True) - 1).clamp_(min=0)
+        offsets = positions - self._starts[tensors]
+        own = (offsets >= 0) & (offsets < self._lengths[tensors])
+        return ((self._lengths.cumsum(0) - self._lengths)[tensors] + offsets)[own]
+
+    def whole_weights(self, named: Mapping[str, Any], wanted: bool = True) -> dict[str, Any]:
+        join = functools.partial(self._joined, self.inside.share(wanted))
+        return {name: join(name, value) if name in self._shares else value for name, value in named.items()}
+
+    def own_weight(self, name: str, whole: Tensor) -> Tensor:
+        return self._shares[name].of(whole, self._index) if name in self._shares else whole
+
+    def whole_state(self, tree: Any, wanted: bool) -> Any:
+        join = functools.partial(self._joined, self.inside.share(wanted))
+        return self._converted(tree, join, self._lengths.tolist())
+
+    def own_state(self, tree: Any) -> Any:
+        return self._converted(tree, self.own_weight, [shape.numel() for shape in self.whole_layout.shapes])
+
+    @contextlib.contextmanager
+    def lending(self, state_of: Callable[[int], dict[str, Tensor]]) -> Iterator[Callable[[int], dict[str, Tensor]]]:
+        """Devices that are done keep answering until all are."""
+
+        def answer(own: int | None) -> dict[str, Tensor] | None:
+            asked, result = self.inside.share(own), None
+            for node in sorted(set(asked) - {None}):
+                weights = self.whole_weights(state_of(node), wanted=node == own)
+                result = weights if node == own or result is None else result
+            return result
+
+        yield lambda node: answer(node) or {}
+        while answer(None) is not None:
+            pass
+
+    @contextlib.contextmanager
+    def _weights_of(self, module: nn.Module) -> Iterator[None]:
+        """Puts a stand-in of the whole shape in each part's place: a tile, or a copy gathered for this pass."""
+        parts = {name: part for name, part in module.named_parameters() if name in self._shares}
+        gathered = [name for name in parts if not self._shares[name].stays_split]
+        with torch.no_grad():
+            wholes = self._devices.move_all([(parts[name], self._shares[name].gathering()) for name in gathered])
+        copies = {
+            name: nn.Parameter(w.view(self._shares[name].shape)) for name, w in zip(gathered, wholes, strict=True)
+        }
+        tiles = {
+            name: Tile(part, self._shares[name].shape, self._shares[name].grid, self._devices)
+            for name, part in parts.items()
+            if name not in copies
+        }
+        with _replaced(module, {id(parts[name]): stand_in for name, stand_in in {**copies, **tiles}.items()}):
+            yield
+        with torch.no_grad():  # A forward pass may change weights, as an embedding with max_norm does.
+            for name, copy in copies.items():
+                parts[name].copy_(self.own_weight(name, copy))
+            for tile in tiles.values():
+                tile.catch_up()
+        grads = {name: copy.grad.to_dense() for name, copy in copies.items() if copy.grad is not None}
+        moves = [
+            (grad.reshape(self._shares[name].cut_as), self._shares[name].gathering().back())
+            for name, grad in grads.items()
+        ]
+        for name, total in zip(grads, self._devices.move_all(moves), strict=True):
+            parts[name].grad = total
+        for part in parts.values():
+            if part.grad is not None:
+                part.grad /= self._devices.count
+
+    def _joined(self, wanted: list[bool], name: str, part: Tensor) -> Tensor:
+        """On the CPU, since a node's whole state need not fit on one of its devices."""
+        share = self._shares[name]
+        whole = self._devices.move(part.detach().view(shape_of(share.boxes[self._index])), share.gathering(wanted))
+        return whole.view(share.shape).cpu() if wanted[self._index] else whole
+
+    def _converted(self, tree: Any, convert: Callable[[str, Tensor], Tensor], lengths: list[int]) -> Any:
+        """Elementwise stages keep only rows and optimizers, beside plain numbers."""
+        if isinstance(tree, Tensor) and tree.ndim:
+            if tree.shape != (sum(lengths),):
+                raise RunFailedError(
+                    f"An elementwise stage keeps a tensor of shape {list(tree.shape)}, which is no row."
+                )
+            pairs = zip(self.whole_layout.names, tree.split(lengths), strict=True)
+            return torch.cat([convert(name, values).flatten() for name, values in pairs])
+        if isinstance(tree, dict) and tree.keys() == {"tensors", "groups", "other"}:
+            states = {
+                name: {
+                    key: value if key in _COUNTERS or value is None else convert(name, value)
+                    for key, value in state.items()
+                }
+                for name, state in tree["tensors"].items()
+            }
+            return tree | {"tensors": states}
+        if isinstance(tree, dict):
+            return {key: self._converted(item, convert, lengths) for key, item in tree.items()}
+        if isinstance(tree, list | tuple):
+            return type(tree)(self._converted(item, convert, lengths) for item in tree)
+        return tree
+
+
+@contextlib.contextmanager
+def _replaced(module: nn.Module, stand_ins: Mapping[int, Any]) -> Iterator[None]:
+    places = [(layer._parameters, name, part) for layer in module.modules() for name, part in layer._parameters.items()]
+    for parameters, name, part in places:
+        parameters[name] = stand_ins.get(id(part), part)
+    try:
+        yield
+    finally:
+        for parameters, name, part in places:
+            parameters[name] = part

@@ -1,0 +1,95 @@
+"""The devices of one node, and the one way in which parts of tensors move among them.
+
+A tensor that every device holds in full has a partial gradient on each: the true one is their sum. So the backward
+pass of "give each device this box" is the same move in reverse, with overlapping boxes added up.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from farflung.comm.packing import swap_packed
+from farflung.comm.transport import Transport
+from farflung.errors import BadInputError
+from farflung.sharding.boxes import Boxes, cut, overlap, shape_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Move:
+    """From the boxes that the devices hold to those that they want. What nobody holds becomes `fill`."""
+
+    held: Boxes
+    wanted: Boxes
+    fill: float = 0.0
+    strides: Sequence[int] | None = None
+
+    def back(self) -> "Move":
+        return Move(self.wanted, self.held)
+
+
+class Devices:
+    def __init__(self, transport: Transport) -> None:
+        self.transport, self.index, self.count = transport, transport.rank, transport.size
+        self.bytes_sent = 0.0
+        self.in_forward_pass = False
+
+    def move(self, tensor: Tensor, move: Move | None) -> Tensor:
+        return tensor if move is None else self.move_all([(tensor, move)])[0]
+
+    def move_all(self, moves: Sequence[tuple[Tensor, Move]]) -> list[Tensor]:
+        """Many moves in one message per peer. Only devices whose boxes meet exchange anything."""
+        outgoing, incoming, arrivals, results = defaultdict(list), defaultdict(list), [], []
+        for tensor, move in moves:
+            held, wanted = move.held[self.index], move.wanted[self.index]
+            shape = shape_of(wanted)
+            result = tensor.new_empty_strided(shape, move.strides) if move.strides else tensor.new_empty(shape)
+            results.append(result.fill_(move.fill))
+            for peer in range(self.count):
+                if peer != self.index and (theirs := overlap(held, move.wanted[peer])):
+                    outgoing[peer].append(cut(tensor, theirs, held))
+                if ours := overlap(move.held[peer], wanted):
+                    part = cut(tensor, ours, held) if peer == self.index else tensor.new_empty(shape_of(ours))
+                    incoming[peer].append(part)
+                    arrivals.append((cut(result, ours, wanted), part, move.fill))
+        incoming.pop(self.index, None)
+        self.bytes_sent += sum(part.nbytes for parts in outgoing.values() for part in parts)
+        swap_packed(self.transport, outgoing, incoming)
+        for place, part, fill in arrivals:
+            (place.copy_ if fill else place.add_)(part)
+        return results
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over the devices. `tensor` may be overwritten."""
+        self.bytes_sent += 2 * (self.count - 1) / self.count * tensor.nbytes
+        return self.transport.start_sum(tensor).wait()
+
+    def broadcast(self, tensor: Tensor) -> None:
+        self.bytes_sent += (self.count - 1) / self.count * tensor.nbytes
+        self.transport.broadcast(tensor)
+
+    def fetch(self, tensor: Tensor, move: Move) -> Tensor:
+        """`move`, with a backward pass."""
+        return _Fetch.apply(tensor, self, move)
+
+    def require_plain_backward(self) -> None:
+        if self.in_forward_pass:
+            raise BadInputError(
+                "The loss takes derivatives of the model itself, and under sharding each device has only a part "
+                "of them. Use one device per node."
+            )
+
+
+class _Fetch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, devices: Devices, move: Move) -> Tensor:
+        ctx.devices, ctx.move = devices, move
+        return devices.move(tensor, move)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.devices.require_plain_backward()
+        return ctx.devices.move(gradient, ctx.move.back()), None, None

@@ -1,0 +1,64 @@
+"""What is split inside a node, and in which shape its devices stand."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+from farflung.errors import BadInputError
+
+Mode = Literal["batch", "spatial", "conv", "linear"]
+WEIGHT_MODES = ("conv", "linear")
+
+
+@dataclasses.dataclass(frozen=True)
+class Mesh:
+    """`batch` x `height` x `width` is all of the devices, unless only weights are split."""
+
+    devices: int
+    modes: tuple[Mode, ...]
+    batch: int = 1
+    height: int = 1
+    width: int = 1
+
+    @property
+    def splits_weights(self) -> bool:
+        return any(mode in WEIGHT_MODES for mode in self.modes)
+
+    @property
+    def splits_inputs(self) -> bool:
+        return self.batch * self.height * self.width > 1
+
+
+def choose_mesh(devices: int, modes: Sequence[Mode] | None, shape: str | None) -> Mesh | None:
+    """None stands for nodes of one device."""
+    if devices == 1:
+        if modes or shape:
+            name = "sharding" if modes else "mesh"
+            raise BadInputError(f"{name} splits a node among its devices, and it has one. Raise devices_per_node.")
+        return None
+    chosen = tuple(mode for mode in get_args(Mode) if mode in (modes or ["batch"]))
+    if shape is not None:
+        return Mesh(devices, chosen, *_checked_shape(shape, devices, chosen))
+    if "spatial" not in chosen:
+        return Mesh(devices, chosen, batch=devices if "batch" in chosen else 1)
+    batch = next(factor for factor in range(2, devices + 1) if devices % factor == 0) if "batch" in chosen else 1
+    tiles = devices // batch
+    width = next(factor for factor in range(math.isqrt(tiles), 0, -1) if tiles % factor == 0)  # The shortest borders.
+    return Mesh(devices, chosen, batch, tiles // width, width)
+
+
+def _checked_shape(shape: str, devices: int, modes: Sequence[Mode]) -> tuple[int, int, int]:
+    if not (match := re.fullmatch(r"\W*(\d{1,4})\D+(\d{1,4})\D+(\d{1,4})\W*", shape)):
+        raise BadInputError(f"mesh cannot be {shape!r}. Give batch x height x width, such as 1x{devices}x1.")
+    batch, height, width = map(int, match.groups())
+    if batch * height * width != devices:
+        raise BadInputError(
+            f"The mesh {batch}x{height}x{width} has {batch * height * width} devices, but devices_per_node is "
+            f"{devices}. Make them equal."
+        )
+    for mode, parts in (("batch", batch), ("spatial", height * width)):
+        if parts > 1 and mode not in modes:
+            raise BadInputError(f"The mesh {batch}x{height}x{width} needs the sharding {mode}. Add it to sharding.")
+    return batch, height, width

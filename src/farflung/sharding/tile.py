@@ -1,0 +1,217 @@
+"""A tensor of which each device holds one box, and which an unmodified model takes for the whole.
+
+An operation with a rule works on the boxes. Before any other, the tensor is gathered, so that is exact too.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from farflung.errors import BadInputError
+from farflung.sharding.boxes import Box, Boxes, Grid, all_of, boxes_of, cut, dense_strides
+from farflung.sharding.devices import Devices, Move
+
+Function = Callable[..., Any]
+Rule = TypeVar("Rule", bound=Function)
+
+_METADATA = (
+    "shape size dim ndim ndimension numel nelement __len__ __hash__ dtype device layout element_size itemsize stride "
+    "is_contiguous is_floating_point is_complex is_cpu is_cuda is_mps is_xpu is_meta is_sparse is_nested "
+    "is_quantized get_device requires_grad is_leaf grad_fn _version"
+)
+_ABOUT_THE_WHOLE = frozenset(_METADATA.split())
+_ABOUT_ITS_GRADIENT = frozenset({"register_hook", "retain_grad", "requires_grad_", "grad", "backward", "__set__"})
+
+
+class Tile(Tensor):
+    """Has the whole tensor's shape and strides, and no storage. `local` holds this device's box and the history."""
+
+    rules: ClassVar[dict[str, Function]] = {}
+
+    local: Tensor
+    grid: Grid
+    boxes: Boxes
+    devices: Devices
+    copies: "_Copies"
+
+    @staticmethod
+    def __new__(
+        cls: type["Tile"],
+        local: Tensor,
+        shape: Sequence[int],
+        grid: Grid,
+        devices: Devices,
+        strides: Sequence[int] | None = None,
+        viewing: "Tile | None" = None,
+    ) -> "Tile":
+        tile = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=local.dtype, device=local.device)
+        tile.local, tile.grid, tile.boxes, tile.devices = local, grid, boxes_of(tuple(shape), grid), devices
+        tile.copies = _Copies() if viewing is None else viewing.copies
+        tile._follow_local()
+        return tile
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return f"Tile(shape={list(self.shape)}, parts={list(self.grid)})"
+
+    @property
+    def box(self) -> Box:
+        return self.boxes[self.devices.index]
+
+    @property
+    def axis(self) -> int | None:
+        """The axis that it is split along, if that is only one and no device is left with nothing."""
+        if self.devices.count in self.grid and all(self.boxes[-1]):
+            return self.grid.index(self.devices.count)
+        return None
+
+    def alike(self, local: Tensor, strides: Sequence[int] | None = None, view: bool = False) -> "Tile":
+        """The result of an operation that has left the split axes where and as they were."""
+        grid = (self.grid + (1,) * local.ndim)[: local.ndim]
+        shape = [self.shape[axis] if parts > 1 else local.shape[axis] for axis, parts in enumerate(grid)]
+        return Tile(local, shape, grid, self.devices, strides and dense_strides(shape, strides), self if view else None)
+
+    def gathering(self) -> Move:
+        everywhere = (all_of(self.shape),) * self.devices.count
+        return Move(self.boxes, everywhere, strides=dense_strides(self.shape, self.stride()))
+
+    def note_change(self) -> None:
+        """Call this after changing `local` in place."""
+        torch.autograd.graph.increment_version(self)
+        self._follow_local()
+        self.copies.refresh()
+
+    def _follow_local(self) -> None:
+        # Code that bypasses the rules sends its gradient here, where it would be lost.
+        with torch._C.DisableTorchFunctionSubclass():
+            if self.local.requires_grad and not self.requires_grad:
+                self.requires_grad_().register_hook(lambda gradient: _refuse("its own autograd.Function"))
+
+    @classmethod
+    def __torch_function__(cls, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, _name_of(func)
+        with torch._C.DisableTorchFunctionSubclass():
+            if name in _ABOUT_THE_WHOLE:
+                return func(*args, **kwargs)
+            if name in _ABOUT_ITS_GRADIENT:
+                _refuse("an assignment to an attribute" if name == "__set__" else name)
+            tiles = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tile)]
+            for tile in tiles:
+                tile.catch_up()
+            if name in cls.rules and args and "out" not in kwargs:
+                result = cls.rules[name](func, *args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+            # A change through `.data` would not show in a copy's version.
+            return _on_wholes(Tensor.detach if name == "data" else func, tiles, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        _refuse(f"compiled code or its own autograd.Function ({func})")
+
+    def catch_up(self) -> None:
+        """Call this before reading `local`."""
+        if self.grad_fn is not None:
+            _refuse(f"its own autograd.Function ({type(self.grad_fn).__name__.removesuffix('Backward')})")
+        self.copies.take_in()
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    """Registers `function(func, *args, **kwargs)` for torch's operations of these names. It may decline a call by
+    giving NotImplemented, but only for reasons that hold on every device."""
+
+    def register(function: Rule) -> Rule:
+        Tile.rules.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def whole(tensor: Any) -> Any:
+    """All of a tile, on every device. Anything else stays as it is."""
+    if not isinstance(tensor, Tile):
+        return tensor
+    tensor.catch_up()
+    return tensor.devices.fetch(tensor.local, tensor.gathering())
+
+
+def split(tensor: Tensor, grid: Grid, devices: Devices) -> Tile:
+    """The same values in this grid. It may be a copy, and so must not be changed."""
+    boxes = boxes_of(tuple(tensor.shape), grid)
+    if not isinstance(tensor, Tile):
+        return Tile(cut(tensor, boxes[devices.index]).clone(), tensor.shape, grid, devices)
+    if tensor.grid == grid:
+        return tensor
+    tensor.catch_up()
+    return Tile(devices.fetch(tensor.local, Move(tensor.boxes, boxes)), tensor.shape, grid, devices)
+
+
+@dataclasses.dataclass
+class _Copy:
+    whole: Tensor
+    local: Tensor
+    devices: Devices
+    gathering: Move
+    version: int
+
+
+class _Copies:
+    """Gathered copies of a tile and its views, of which the model holds views, as after `t[:, 0]`.
+
+    A change on either side is carried over to the other.
+    """
+
+    def __init__(self) -> None:
+        self.by_local: dict[int, _Copy] = {}
+
+    def take_in(self) -> None:
+        if changed := [copy for copy in self.by_local.values() if copy.whole._version != copy.version]:
+            for copy in changed:
+                with torch.set_grad_enabled(not isinstance(copy.local, torch.nn.Parameter)):
+                    copy.local.copy_(cut(copy.whole, copy.gathering.held[copy.devices.index]))
+                copy.version = copy.whole._version
+            self.refresh(but=changed[-1])
+
+    def refresh(self, but: _Copy | None = None) -> None:
+        for copy in self.by_local.values():
+            if copy is not but:
+                copy.version = copy.whole.copy_(copy.devices.fetch(copy.local, copy.gathering))._version
+
+
+def _on_wholes(func: Function, tiles: list[Tile], args: Any, kwargs: Any) -> Any:
+    copies: dict[int, _Copy] = {}
+    for tile in tiles:
+        if (key := id(tile.local)) not in copies:
+            copies[key] = tile.copies.by_local.get(key) or _new_copy(tile)
+    args, kwargs = tree_map_only(Tile, lambda tile: copies[id(tile.local)].whole, (args, kwargs))
+    result = func(*args, **kwargs)
+    outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
+    for tile in tiles:
+        copy = copies[id(tile.local)]
+        viewed = any(output.untyped_storage() is copy.whole.untyped_storage() for output in outputs)
+        if viewed or copy.whole._version != copy.version:
+            tile.copies.by_local[id(tile.local)] = copy
+            tile.copies.take_in()
+            tile._follow_local()
+    return result
+
+
+def _new_copy(tile: Tile) -> _Copy:
+    with torch.enable_grad():  # It may be kept, and used again where gradients count.
+        gathered = whole(tile)
+    return _Copy(gathered, tile.local, tile.devices, tile.gathering(), gathered._version)
+
+
+def _name_of(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    return func.__self__.__name__ if name == "__get__" else name
+
+
+def _refuse(what: str) -> NoReturn:
+    raise BadInputError(
+        f"The model uses {what} on a tensor that is split among a node's devices, and that cannot be made exact. "
+        "Write that step with torch's own operations, or use one device per node."
+    )
