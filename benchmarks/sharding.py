@@ -1,6 +1,6 @@
 """Sharding on 4 processes: exactness on torchvision's models, and the memory that it saves.
 
-    torchrun --standalone --nproc-per-node 4 benchmarks/sharding.py [exactness] [memory]
+    torchrun --standalone --nproc-per-node 4 benchmarks/sharding.py [MODEL ...] [memory]
 
 Exactness is the largest absolute difference from the unsharded model in the loss, any gradient and any BatchNorm
 statistic, in float64 with dropout on. Activation memory is the peak of all that torch allocates during a forward and
@@ -13,7 +13,6 @@ import itertools
 import sys
 
 import torch
-import torch.distributed as dist
 import torchvision
 from torch.nn import functional
 from torch.profiler import ProfilerActivity, profile
@@ -61,9 +60,10 @@ def results(model, modes, batch, everyone):
         yield placement.whole_weights({name: parameter.grad}, wanted=everyone.rank == 0)[name]
 
 
-def exactness(everyone, say):
+def exactness(names, everyone, say):
     say(f"| model | pixels | {' | '.join(MODES)} | all four |\n|---|---|---|---|---|---|---|")
-    for name, side in SIDES.items():
+    for name in names:
+        side = SIDES[name]
         torch.manual_seed(0)
         options = {"init_weights": False} if name == "inception_v3" else {}
         model = torchvision.models.get_model(name, num_classes=10, **options).double()
@@ -130,10 +130,16 @@ def main():
     join(current_launch(), timeout=600)
     everyone = DistributedTransport(timeout=600)
     everyone.open("gloo", torch.device("cpu"))
-    for part in sys.argv[1:] or ["exactness", "memory"]:
-        {"exactness": exactness, "memory": memory}[part](
-            everyone, lambda line: dist.get_rank() or print(line, flush=True)
-        )
+    chosen = sys.argv[1:] or [*SIDES, "memory"]
+
+    def say(line):
+        if everyone.rank == 0:
+            print(line, flush=True)
+
+    if names := [name for name in chosen if name != "memory"]:
+        exactness(names, everyone, say)
+    if "memory" in chosen:
+        memory(everyone, say)
     everyone.close()
 
 

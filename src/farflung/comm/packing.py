@@ -13,16 +13,19 @@ def swap_packed(
 ) -> None:
     """Sends each peer its tensors, and fills the tensors listed for each peer with what that peer sent."""
     packed: dict[int, Tensor] = {}  # By identity, since a gather sends the same list to every peer.
-    messages, arriving = {}, {}
+    messages, arriving, in_place = {}, {}, {}
     for peer, tensors in outgoing.items():
         if sum(tensor.numel() for tensor in tensors):
             if id(tensors) not in packed:
-                packed[id(tensors)] = torch.cat([_bytes_of(tensor) for tensor in tensors if tensor.numel()])
+                parts = [_bytes_of(tensor) for tensor in tensors if tensor.numel()]
+                packed[id(tensors)] = torch.cat(parts) if len(parts) > 1 else parts[0]
             messages[peer] = packed[id(tensors)]
     for peer, tensors in incoming.items():
-        if size := sum(tensor.nbytes for tensor in tensors):
+        if len(tensors) == 1 and tensors[0].numel() and tensors[0].is_contiguous():
+            in_place[peer] = _bytes_of(tensors[0])
+        elif size := sum(tensor.nbytes for tensor in tensors):
             arriving[peer] = tensors[0].new_empty(size, dtype=torch.uint8)
-    transport.swap(messages, arriving)
+    transport.swap(messages, arriving | in_place)
     for peer, message in arriving.items():
         for tensor, part in zip(
             incoming[peer], message.split([tensor.nbytes for tensor in incoming[peer]]), strict=True
@@ -32,4 +35,5 @@ def swap_packed(
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    """A view where the tensor is contiguous."""
+    return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)

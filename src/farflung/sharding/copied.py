@@ -15,14 +15,12 @@ from farflung.nodes.losses import Loss
 from farflung.nodes.placement import Placement
 from farflung.sharding import layers, pointwise, shapes, statistics, windows  # noqa: F401 - they register the rules
 from farflung.sharding.boxes import Grid, grid_along
-from farflung.sharding.devices import Devices
+from farflung.sharding.devices import NUMBERS_SENT_ALONE, Devices
 from farflung.sharding.mesh import Mesh
 from farflung.sharding.relay import Relay
 from farflung.sharding.tile import Tile, split, whole
 
 Convolution = nn.modules.conv._ConvNd
-
-_NUMBERS_SENT_ALONE = 2**20  # Packing a larger gradient with others would cost more than the message that it saves.
 
 
 def check_model(model: nn.Module) -> None:
@@ -96,8 +94,8 @@ class CopiedWeights(Placement):
         yield
         # Each device has sent the whole loss backwards, so the true gradient is the mean of theirs.
         grads = {p: p.grad.to_dense().reshape(-1) for p in module.parameters() if p.grad is not None}
-        small = [parameter for parameter in grads if parameter.numel() < _NUMBERS_SENT_ALONE]
-        for group in filter(None, [small, *([p] for p in grads if p.numel() >= _NUMBERS_SENT_ALONE)]):
+        small = [parameter for parameter in grads if parameter.numel() < NUMBERS_SENT_ALONE]
+        for group in filter(None, [small, *([p] for p in grads if p.numel() >= NUMBERS_SENT_ALONE)]):
             flat = torch.cat([grads[parameter] for parameter in group]) if group is small else grads[group[0]]
             means = self._devices.sum(flat).div_(self._devices.count).split([p.numel() for p in group])
             for parameter, mean in zip(group, means, strict=True):

@@ -165,6 +165,7 @@ class DealtWeights(CopiedWeights):
             for tile in tiles.values():
                 tile.catch_up()
         grads = {name: copy.grad.to_dense() for name, copy in copies.items() if copy.grad is not None}
+        del copies, wholes
         moves = [
             (grad.reshape(self._shares[name].cut_as), self._shares[name].gathering().back())
             for name, grad in grads.items()

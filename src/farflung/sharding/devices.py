@@ -5,6 +5,8 @@ pass of "give each device this box" is the same move in reverse, with overlappin
 """
 
 import dataclasses
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +19,9 @@ from farflung.comm.transport import Transport
 from farflung.errors import BadInputError
 from farflung.sharding.boxes import Boxes, cut, overlap, shape_of
 
+NUMBERS_SENT_ALONE = 2**20
+"""Packing a larger tensor with others would cost more than the message that it saves."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Move:
@@ -26,6 +31,10 @@ class Move:
     wanted: Boxes
     fill: float = 0.0
     strides: Sequence[int] | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape_of(box)) for box in self.held)
 
     def back(self) -> "Move":
         return Move(self.wanted, self.held)
@@ -38,10 +47,17 @@ class Devices:
         self.in_forward_pass = False
 
     def move(self, tensor: Tensor, move: Move | None) -> Tensor:
-        return tensor if move is None else self.move_all([(tensor, move)])[0]
+        return tensor if move is None else self._move_together([(tensor, move)])[0]
 
     def move_all(self, moves: Sequence[tuple[Tensor, Move]]) -> list[Tensor]:
-        """Many moves in one message per peer. Only devices whose boxes meet exchange anything."""
+        """Small moves share one message per peer. Only devices whose boxes meet exchange anything."""
+        results: list[Tensor] = []
+        for large, run in itertools.groupby(moves, lambda pair: pair[1].size >= NUMBERS_SENT_ALONE):
+            for group in [[pair] for pair in run] if large else [list(run)]:
+                results += self._move_together(group)
+        return results
+
+    def _move_together(self, moves: Sequence[tuple[Tensor, Move]]) -> list[Tensor]:
         outgoing, incoming, arrivals, results = defaultdict(list), defaultdict(list), [], []
         for tensor, move in moves:
             held, wanted = move.held[self.index], move.wanted[self.index]
