@@ -130,6 +130,22 @@ def attend(x, layer):
     return layer(tokens, tokens, tokens)[0]
 
 
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-0.1, 0.1)
+
+
+def clip_with_a_hook(x, layer):
+    pooled = x.mean((0, 2, 3))
+    pooled.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+    return layer(pooled)
+
+
 def operations():
     functions = [
         *(assign, add_to_a_slice, change_a_view, change_what_is_viewed, change_through_data, change_a_flattened),
@@ -153,6 +169,9 @@ def operations():
         lambda x: functional.interpolate(x, scale_factor=2),
         lambda x: functional.adaptive_avg_pool2d(x, (3, 2)),
         lambda x: torch.where(x > 0, x, x.exp()),
+        lambda x: x * Clipped.apply(x.mean((0, 2, 3), keepdim=True)),
+        lambda x: x.requires_grad_(True),
+        Lambda(clip_with_a_hook, nn.Linear(4, 5)),
         Lambda(attend, nn.MultiheadAttention(4, 2, dropout=0.3, batch_first=True)),
         Lambda(lambda x, layer: layer(x) + layer.weight.square().sum(), nn.Conv2d(4, 4, 1)),
         Lambda(lambda x, layer: layer(x) @ layer.weight, nn.Linear(7, 2)),

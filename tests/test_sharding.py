@@ -1,6 +1,7 @@
 """A sharded node against an unsharded one, on four real processes that all the cases share."""
 
 import functools
+import os
 import shutil
 import time
 
@@ -266,10 +267,29 @@ def test_what_cannot_be_exact_is_refused(function, message, workers):
     assert one_step(model, [0], workers, devices_per_node=4, loss=loss)["loss"] == 7
 
 
-def test_a_loss_that_differentiates_the_model_ends_the_run_with_one_message(workers):
+def test_a_loss_that_differentiates_the_model_is_refused(workers):
     def penalty(model, batch):
         inputs = batch[0].requires_grad_()
-        return torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)[0].square().sum()
+        with pytest.raises(farflung.BadInputError, match="takes derivatives of the model itself"):
+            torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)
+        return model(inputs).sum() * 0 + 7
 
-    with pytest.raises(farflung.BadInputError, match="takes derivatives of the model itself"):
-        one_step(seeded(convolutional), samples(4), workers, devices_per_node=4, loss=penalty)
+    assert one_step(seeded(convolutional), samples(4), workers, devices_per_node=4, loss=penalty)["loss"] == 7
+
+
+def test_devices_that_read_different_batches_end_the_run(workers):
+    def collate(samples):
+        return torch.full((4, 2, 5, 5), float(os.getpid())), torch.arange(4) % 3
+
+    with pytest.raises(farflung.BadInputError, match="must each read the same batch"):
+        one_step(seeded(convolutional), samples(4), workers, devices_per_node=4, collate=collate)
+
+
+def test_a_split_weight_that_is_kept_in_a_list_ends_the_run():
+    def penalised(model, batch):
+        return model(batch[0]).sum() + model.decayed[0].square().sum()
+
+    model = seeded(convolutional)
+    model.decayed = [model[0].weight]
+    with pytest.raises(farflung.BadInputError, match=r"reaches 0\.weight through a list"):
+        one_step(model, samples(4), devices_per_node=2, sharding="conv", loss=penalised)

@@ -30,6 +30,8 @@ class Transport:
     rank = 0
     size = 1
     name = "in-process"
+    seconds_waited = 0.0
+    imagined = False
 
     def open(self, backend: str, device: torch.device) -> None:
         """Opens the channel for training traffic."""

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from farflung.comm.packing import bytes_of
 from farflung.comm.transport import Transport
 from farflung.errors import BadInputError
 from farflung.nodes.losses import Loss
@@ -17,6 +18,7 @@ from farflung.sharding import layers, pointwise, shapes, statistics, windows  # 
 from farflung.sharding.boxes import Grid, grid_along
 from farflung.sharding.devices import NUMBERS_SENT_ALONE, Devices
 from farflung.sharding.mesh import Mesh
+from farflung.sharding.own_backward import HookWatch, prepare_own_functions
 from farflung.sharding.relay import Relay
 from farflung.sharding.tile import Tile, split, whole
 
@@ -73,12 +75,16 @@ class CopiedWeights(Placement):
     def adapted(self, loss: Loss) -> Loss:
         @functools.wraps(loss)
         def on_devices(module: nn.Module, batch: Any) -> Any:
-            with self.computing(module):
+            self._require_same(batch)
+            with self.computing(module), HookWatch(self._devices):
                 self._devices.in_forward_pass = True
                 try:
-                    return tree_map_only(Tile, whole, loss(module, batch))
+                    result = tree_map_only(Tile, whole, loss(module, batch))
                 finally:
                     self._devices.in_forward_pass = False
+            if isinstance(mean := result[0] if isinstance(result, tuple) and result else result, Tensor):
+                prepare_own_functions(mean, self._devices)
+            return result
 
         return on_devices
 
@@ -100,6 +106,15 @@ class CopiedWeights(Placement):
             means = self._devices.sum(flat).div_(self._devices.count).split([p.numel() for p in group])
             for parameter, mean in zip(group, means, strict=True):
                 parameter.grad = mean.view_as(parameter)
+
+    def _require_same(self, batch: Any) -> None:
+        tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.numel() and leaf.ndim]
+        sums = [bytes_of(tensor.to_dense()).view(len(tensor), -1).sum(1).tolist() for tensor in tensors]
+        if any(theirs != sums for theirs in self.inside.share(sums)):
+            raise BadInputError(
+                "A sharded node's devices must each read the same batch, and they did not. Let the data draw from the "
+                "global generators of torch, NumPy or Python, which are seeded alike, and not from one of its own."
+            )
 
     def _split_input(self, layer: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if not (arguments and isinstance(inputs := arguments[0], Tensor)):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from farflung.comm.transport import Transport
-from farflung.errors import RunFailedError
+from farflung.errors import BadInputError, RunFailedError
 from farflung.nodes.copies import replicate
 from farflung.sharding.boxes import Boxes, all_of, boxes_of, cut, grid_along, shape_of
 from farflung.sharding.copied import Convolution, CopiedWeights
@@ -153,17 +153,28 @@ class DealtWeights(CopiedWeights):
             name: nn.Parameter(w.view(self._shares[name].shape)) for name, w in zip(gathered, wholes, strict=True)
         }
         tiles = {
-            name: Tile(part, self._shares[name].shape, self._shares[name].grid, self._devices)
+            name: Tile(
+                part.detach().requires_grad_(part.requires_grad),
+                self._shares[name].shape,
+                self._shares[name].grid,
+                self._devices,
+            )
             for name, part in parts.items()
             if name not in copies
         }
         with _replaced(module, {id(parts[name]): stand_in for name, stand_in in {**copies, **tiles}.items()}):
             yield
+        for name in [name for name, part in parts.items() if part.grad is not None]:
+            raise BadInputError(
+                f"The model reaches {name} through a list or variable of its own, which under the sharding conv or "
+                "linear holds only one device's part. Read the weight from its layer each time."
+            )
         with torch.no_grad():  # A forward pass may change weights, as an embedding with max_norm does.
             for name, copy in copies.items():
                 parts[name].copy_(self.own_weight(name, copy))
-            for tile in tiles.values():
+            for name, tile in tiles.items():
                 tile.catch_up()
+                parts[name].grad = tile.local.grad
         grads = {name: copy.grad.to_dense() for name, copy in copies.items() if copy.grad is not None}
         del copies, wholes
         moves = [

@@ -33,5 +33,6 @@ class Relay(Transport):
         return self._devices.transport.share(self._between.share(value))[0]
 
     def _passed_on(self, tensor: Tensor) -> Tensor:
+        self.seconds_waited = self._between.seconds_waited
         self._devices.broadcast(tensor)
         return tensor

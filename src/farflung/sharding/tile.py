@@ -96,6 +96,10 @@ class Tile(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if name in _ABOUT_THE_WHOLE:
                 return func(*args, **kwargs)
+            if name == "requires_grad_" and all([*args[1:], *kwargs.values()]):  # As Hugging Face's models do.
+                args[0].local.requires_grad_()
+                args[0]._follow_local()
+                return args[0]
             if name in _ABOUT_ITS_GRADIENT:
                 _refuse("an assignment to an attribute" if name == "__set__" else name)
             tiles = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tile)]
@@ -170,7 +174,7 @@ class _Copies:
     def take_in(self) -> None:
         if changed := [copy for copy in self.by_local.values() if copy.whole._version != copy.version]:
             for copy in changed:
-                with torch.set_grad_enabled(not isinstance(copy.local, torch.nn.Parameter)):
+                with torch.set_grad_enabled(not (copy.local.is_leaf and copy.local.requires_grad)):
                     copy.local.copy_(cut(copy.whole, copy.gathering.held[copy.devices.index]))
                 copy.version = copy.whole._version
             self.refresh(but=changed[-1])
@@ -211,7 +215,8 @@ def _name_of(func: Any) -> str:
 
 
 def _refuse(what: str) -> NoReturn:
+    fix = "Pass use_reentrant=False" if "Checkpoint" in what else "Write that step with torch's own operations"
     raise BadInputError(
         f"The model uses {what} on a tensor that is split among a node's devices, and that cannot be made exact. "
-        "Write that step with torch's own operations, or use one device per node."
+        f"{fix}, or use one device per node."
     )
