@@ -6,7 +6,8 @@ INSTALLED_FOR_TESTS := .venv/.installed-for-tests
 .PHONY: demo test lint install
 
 demo: $(INSTALLED)
-	$(BIN)/farflung train --strategy diloco --strategy.h 50 --num-nodes 8 --model lenet5 --max-steps 600
+	$(BIN)/farflung compare ddp diloco sparta demo powersgd --strategy.h 20 --max-steps 400 --val-interval 20 \
+		--val-nodes 0 --bandwidth 100Mbit --latency 5ms --out runs/demo
 
 # Idle OpenMP threads would spin on the core that the other test process needs.
 test: lint

@@ -1,5 +1,6 @@
 """`farflung.train`."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,11 +14,31 @@ from farflung.choices import Named
 from farflung.data.batching import Collate
 from farflung.nodes.losses import Loss
 from farflung.optim.catalog import OptimizerSpec, ParamGroups
+from farflung.report.runs import Run, run_in_memory
 from farflung.sharding.mesh import Mode
 from farflung.strategies.base import Strategy
-from farflung.training.execute import Result, execute
+from farflung.training.execute import execute
 from farflung.training.observer import StepInfo
 from farflung.training.options import Options
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What a run gives back. In a notebook it shows its summary and plots.
+
+    Attributes:
+        model: an ordinary module with the consensus weights, on the CPU and in evaluation mode.
+        summary: the content of `summary.json`.
+    """
+
+    model: nn.Module = dataclasses.field(repr=False)
+    summary: dict[str, Any]
+    _run: Run = dataclasses.field(repr=False, compare=False)
+
+    def _repr_html_(self) -> str:
+        from farflung.report.page import notebook_view  # matplotlib takes a second to import.
+
+        return notebook_view(self._run)
 
 
 def train(
@@ -78,6 +99,10 @@ def train(
     val_nodes: int = 16,
     bn_batches: int | None = None,
     target_accuracy: float | None = None,
+    bandwidth: str | None = None,
+    latency: str | None = None,
+    network: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    step_time: str | None = None,
     processes: int | None = None,
     devices_per_node: int = 1,
     sharding: Mode | Sequence[Mode] | None = None,
@@ -143,4 +168,6 @@ def train(
     """
     given: dict[str, Any] = dict(locals())
     given |= {"device": str(device), "dtype": dtype and str(dtype).removeprefix("torch.")}
-    return execute(Options(**given), started=time.time())
+    options = Options(**given)
+    trained = execute(options, started=time.time())
+    return Result(trained.model, trained.summary, run_in_memory(trained, options.out))

@@ -34,8 +34,8 @@ def suggestion(wrong: str, known: Iterable[str], fallback: str | None = None) ->
 
 def format_bytes(count: float) -> str:
     """A size in decimal units, such as `17.3 MB`."""
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if count < 999.5 or unit == "TB":
+    for unit in ("B", "kB", "MB", "GB", "TB", "PB"):
+        if count < 999.5 or unit == "PB":
             break
         count /= 1000
     return f"{count:.3g} {unit}"

@@ -1,6 +1,8 @@
 """The `farflung` command."""
 
+import atexit
 import dataclasses
+import gc
 import itertools
 import os
 import sys
@@ -11,7 +13,10 @@ from typing import Any
 
 import psutil
 
+from farflung.cli.compare import compare
 from farflung.cli.parser import parse
+from farflung.cli.plan import plan
+from farflung.cli.report import report
 from farflung.cli.settings import make_options
 from farflung.cli.shipped import find_recipe, list_recipes
 from farflung.comm.torchrun import current_launch
@@ -27,21 +32,37 @@ DONE, FAILED, BAD_INPUT, BELOW_TARGET, INTERRUPTED = 0, 1, 2, 21, 130
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command and gives its exit code."""
     started = _process_start() if arguments is None else time.time()
+    if arguments is None:
+        gc.freeze()  # What is imported by now stays, and need not be searched again.
+        atexit.register(gc.freeze)  # Nor need the rest, at the exit.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # Import paths find the user's files, as under `python -m`.
     try:
         command, typed = parse(sys.argv[1:] if arguments is None else arguments)
-        if command == "recipes":
-            print(list_recipes())
-            return DONE
-        result = execute(_resume_options(typed) if command == "resume" else _train_options(typed), started)
+        return DONE if _run(command, typed, started) else BELOW_TARGET
     except FarflungError as error:
         print(f"farflung: {printable(str(error))}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, BadInputError) else FAILED
     except KeyboardInterrupt as interruption:
         print(f"farflung: {printable(str(interruption)) or 'Interrupted.'}", file=sys.stderr)
         return INTERRUPTED
-    return DONE if result.summary.get("target_reached", True) else BELOW_TARGET
+
+
+def _run(command: str, typed: dict[str, Any], started: float) -> bool:
+    """False if a target accuracy was set and not reached."""
+    match command:
+        case "recipes":
+            print(list_recipes())
+        case "plan":
+            plan(typed)
+        case "report":
+            report(typed)
+        case "compare":
+            return compare(typed, _new_folder())
+        case _:
+            options = _resume_options(typed) if command == "resume" else _train_options(typed)
+            return bool(execute(options, started).summary.get("target_reached", True))
+    return True
 
 
 def _train_options(typed: dict[str, Any]) -> Options:

@@ -1,30 +1,37 @@
 """The command's arguments and its help."""
 
 import argparse
+import dataclasses
 import functools
 import inspect
 import re
 import shutil
 import textwrap
 import typing
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NoReturn
 
 from farflung.choices import Catalog
 from farflung.cli.recipes import option_key
 from farflung.cli.settings import CATALOGS, FIELDS
 from farflung.errors import BadInputError, suggestion
+from farflung.network.descriptions import Pricing
 from farflung.training.agreement import MAY_CHANGE_ON_RESUME
 from farflung.training.options import Options
 from farflung.validation import annotations_of
 from farflung.version import __version__
 
 _COMMANDS = {
-    "train": "train a model on simulated or real nodes",
-    "resume": "continue the run in a folder",
-    "recipes": "list the recipes that --config takes by name",
+    "train": ("", "train a model on simulated or real nodes"),
+    "resume": ("RUN ", "continue the run in a folder"),
+    "compare": ("STRATEGY ... ", "train with several strategies, settings or seeds, and report on them"),
+    "report": ("RUN ... ", "write an HTML page about runs, priced on any network"),
+    "plan": ("[STRATEGY ...] ", "predict each strategy's cost on a network, without training"),
+    "recipes": ("", "list the recipes that --config takes by name"),
 }
-_METAVARS = {"normalize": "none|X,X", "sharding": "MODE", "mesh": "BxHxW"}
+_METAVARS = {"normalize": "none|X,X", "sharding": "MODE", "mesh": "BxHxW", "bandwidth": "RATE", "network": "NAME|FILE"}
+_METAVARS |= {"latency": "TIME", "step_time": "TIME"}
+_UNIT = re.compile(r"[kmgt]?i?(bits?|bytes?|b)(ps|/s)?|[mun]?s(ecs?)?|seconds?|min", re.IGNORECASE)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,20 +56,38 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
     parser.add_argument("--version", action="version", version=f"farflung {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     arguments = [_with_hyphens(argument) for argument in arguments] or ["--help"]
-    for name, meaning in _COMMANDS.items():
+    for name, (positional, meaning) in _COMMANDS.items():
         command = commands.add_parser(
             name,
             help=meaning,
-            description=f"{meaning.capitalize()}.",
-            usage=None if name == "recipes" else f"%(prog)s {'RUN ' * (name == 'resume')}[OPTION VALUE ...]",
+            description=f"{meaning[0].upper()}{meaning[1:]}.",
+            usage=None if name == "recipes" else f"%(prog)s {positional}[OPTION VALUE ...]",
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        if name != "recipes":
-            _add_options(command, arguments, resuming=name == "resume")
-    typed = vars(parser.parse_args(arguments))
+        if name == arguments[0] != "recipes":
+            _add_arguments(command, name, arguments)
+    namespace, rest = parser.parse_known_args(_with_units(arguments))
+    typed = vars(namespace)
+    # argparse takes only the first run of positional arguments.
+    if (several := {"report": "runs", "compare": "strategies", "plan": "strategies"}.get(typed["command"])) and rest:
+        for flag in [word for word in rest if word.startswith("-")]:
+            known = commands.choices[typed["command"]]._option_string_actions
+            raise BadInputError(f"{typed['command']} has no option {flag}. {suggestion(flag, known)}")
+        typed[several] = [*typed.get(several, []), *rest]
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     return typed.pop("command"), typed
+
+
+def _with_units(arguments: Sequence[str]) -> list[str]:
+    """Takes `--bandwidth 1 Gbps` as if its value had been quoted."""
+    words: list[str] = []
+    for word in arguments:
+        bare = words[-2:-1] in (["--bandwidth"], ["--latency"], ["--step-time"]) and re.fullmatch(r"[\d.]+", words[-1])
+        words.append(f"{words.pop()} {word}" if bare and _UNIT.fullmatch(word) else word)
+    return words
 
 
 def _with_hyphens(argument: str) -> str:
@@ -70,30 +95,48 @@ def _with_hyphens(argument: str) -> str:
     return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument
 
 
-def _add_options(parser: argparse.ArgumentParser, arguments: Sequence[str], resuming: bool) -> None:
+def _add_arguments(parser: argparse.ArgumentParser, command: str, arguments: Sequence[str]) -> None:
     # argparse takes -1e-3 for a flag. As a value it gets the message about its range.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
-    if resuming:
+    if command == "report":
+        parser.add_argument("runs", metavar="RUN", nargs="+", help="a run folder, finished or not, or a folder of them")
+        parser.add_argument("--out", metavar="FILE", help="the page (default: report.html, inside a single folder)")
+        parser.add_argument("--target-accuracy", metavar="X", help="time the runs to this accuracy, from 0 to 1")
+        _add_options(parser, [field.name for field in dataclasses.fields(Pricing)], hidden=())
+        return
+    if command == "resume":
         parser.add_argument("run", metavar="RUN", help="the run folder; options that are not given stay as they were")
     else:
         parser.add_argument(
             "--config", metavar="FILE", help="a YAML recipe of these options, by path or name; they override it"
         )
         parser.epilog = "\n\n".join(map(_catalog_help, CATALOGS.values()))
-    for name, field in FIELDS.items():
-        annotation, meaning = annotations_of(Options)[name], field.metadata["help"].replace("%", "%%")
-        if field.default is not None and "default" not in meaning:
-            meaning += f" (default: {str(field.default).lower()})"
-        if resuming and name not in (*MAY_CHANGE_ON_RESUME, "from_step", "progress"):
-            meaning = argparse.SUPPRESS
-        flag: dict[str, Any] = {"nargs": "?", "const": "true"} if annotation is bool else {}
-        flag |= {"nargs": "+", "action": _Joined} if name == "sharding" else {}
-        parser.add_argument(f"--{name.replace('_', '-')}", metavar=_metavar(name, annotation), help=meaning, **flag)
+    if command in ("compare", "plan"):
+        parser.add_argument("strategies", metavar="STRATEGY", nargs="*", help="names or import paths")
+        parser.add_argument("--grid", metavar="TEXT", help="values to try, such as '{strategy.h: [20, 100]}'")
+    if command == "compare":
+        parser.add_argument("--seeds", metavar="N", nargs="+", action=_Joined, help="repeat each run with these seeds")
+    if command == "plan":
+        parser.add_argument("--parameters", metavar="COUNT", help="in place of a model, its size, such as 70B")
+        parser.add_argument("--json", action="store_true", help="print only JSON to standard output")
+    shown = (*MAY_CHANGE_ON_RESUME, "from_step", "progress") if command == "resume" else FIELDS
+    _add_options(parser, FIELDS, hidden=FIELDS.keys() - shown)
     # Any other flag is taken too. The settings know what a strategy takes, and what to suggest.
     flags = {argument.partition("=")[0] for argument in arguments if re.match("--[^=]", argument)}
-    for other in sorted(flags - {"--help"}):
-        if option_key(other) not in {*FIELDS, *([] if resuming else ["config"])}:
-            parser.add_argument(other, dest=option_key(other), nargs="?", const="true", help=argparse.SUPPRESS)
+    for other in sorted(flags - parser._option_string_actions.keys()):
+        parser.add_argument(other, dest=option_key(other), nargs="?", const="true", help=argparse.SUPPRESS)
+
+
+def _add_options(parser: argparse.ArgumentParser, names: Iterable[str], hidden: Collection[str]) -> None:
+    for name in names:
+        field, annotation = FIELDS[name], annotations_of(Options)[name]
+        meaning = field.metadata["help"].replace("%", "%%")
+        if field.default is not None and "default" not in meaning:
+            meaning += f" (default: {str(field.default).lower()})"
+        flag: dict[str, Any] = {"nargs": "?", "const": "true"} if annotation is bool else {}
+        flag |= {"nargs": "+", "action": _Joined} if name == "sharding" else {}
+        meaning = argparse.SUPPRESS if name in hidden else meaning
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar=_metavar(name, annotation), help=meaning, **flag)
 
 
 def _metavar(name: str, annotation: Any) -> str:

@@ -39,18 +39,27 @@ _DEFAULT_NAMES = {
 
 def make_options(typed: dict[str, Any], recipe: Path | None) -> Options:
     """`typed` holds the command line's values by dotted name, and wins over the recipe."""
-    stored = {}
-    if recipe is not None:
-        stored = _not_overridden(read_recipe(recipe), typed)
-        try:
-            _check(stored, typed, dashes=False)
-        except BadInputError as error:
-            raise BadInputError(f"In the recipe {recipe}: {error}") from None
+    stored = read_recipe(recipe) if recipe else {}
+    for key in sorted((stored.keys() | typed.keys()) & {"strategies", "seeds", "grid"}):
+        raise BadInputError(f"{key} describes several runs. Use farflung compare, or leave it out.")
+    return checked_options(merged(typed, stored, recipe))
+
+
+def merged(typed: dict[str, Any], stored: dict[str, Any], recipe: Path | None) -> dict[str, Any]:
+    stored = _not_overridden(stored, typed)
+    try:
+        _check(stored, typed, dashes=False)
+    except BadInputError as error:
+        raise BadInputError(f"In the recipe {recipe}: {error}") from None
     _check(typed, stored, dashes=True)
+    return stored | typed
+
+
+def checked_options(settings: dict[str, Any]) -> Options:
     for first, second in RIVALS:  # Options cannot tell a default that was typed from one that was not.
-        if not any(_is_null((stored | typed).get(name)) for name in (first, second)):
+        if not any(is_null(settings.get(name)) for name in (first, second)):
             raise BadInputError(f"{first} and {second} both set the same thing. Give one of them.")
-    return Options(**_nested(stored | typed))
+    return Options(**_nested(settings))
 
 
 def _not_overridden(stored: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]:
@@ -62,23 +71,25 @@ def _not_overridden(stored: dict[str, Any], typed: dict[str, Any]) -> dict[str, 
         dropped.add("data_dir")
     if "data" in typed and DATA.path_in(typed["data"]):
         dropped.add("data_dir")
-    if _is_null(typed.get("augment", "")):
+    if is_null(typed.get("augment", "")):
         dropped |= {"randaugment_depth", "randaugment_magnitude", "mixup"}
     if "strategy" in typed and getattr(STRATEGIES.find(typed["strategy"])[1], "own_update", False):
         dropped |= {key for key in stored if key.startswith("optimizer") or key == "param_groups"}
-    if _is_null(typed.get("sharding", "")) or typed.get("devices_per_node") == "1":
+    if is_null(typed.get("sharding", "")) or typed.get("devices_per_node") == "1":
         dropped |= {"devices_per_node", "sharding"}
     if dropped & {"devices_per_node", "sharding"}:
         dropped |= {"mesh", "processes"}
+    if "network" in typed or ("bandwidth" in typed and isinstance(stored.get("network"), dict)):
+        dropped |= {"network", "bandwidth", "latency"}
     if typed.get("loader_workers") == "0":
         dropped.add("prefetch")
-    if "strategy.outer_optimizer" in typed and _is_null(stored.get("strategy.outer_optimizer")):
+    if "strategy.outer_optimizer" in typed and is_null(stored.get("strategy.outer_optimizer")):
         dropped |= {"strategy.outer_lr", "strategy.outer_momentum", "strategy.outer_nesterov"}
     if "data" in typed and typed["data"] != stored.get("data"):
-        dropped |= inapplicable_to(DEFAULT_DATA if _is_null(typed["data"]) else typed["data"])
+        dropped |= inapplicable_to(DEFAULT_DATA if is_null(typed["data"]) else typed["data"])
     for kind, catalog in CATALOGS.items():
         if kind in typed and kind in stored and typed[kind].lower() != str(stored[kind]).lower():
-            taken = {} if _is_null(typed[kind]) else catalog.parameters(catalog.find(typed[kind])[1])
+            taken = {} if is_null(typed[kind]) else catalog.parameters(catalog.find(typed[kind])[1])
             dropped |= {key for key in stored if key.startswith(f"{kind}.") and key.split(".")[1] not in taken}
     return {key: value for key, value in stored.items() if key not in dropped}
 
@@ -107,7 +118,7 @@ def _check(values: dict[str, Any], others: dict[str, Any], dashes: bool) -> None
         name = (others | values).get(kind, _DEFAULT_NAMES[kind])
         if not isinstance(name, str):
             raise BadInputError(f"{spell(kind)} must be one name.")
-        if not (name.startswith(PYTHON_OBJECT) or (FIELDS[kind].default is None and _is_null(name))):
+        if not (name.startswith(PYTHON_OBJECT) or (FIELDS[kind].default is None and is_null(name))):
             CATALOGS[kind].check(name, {} if not dot or "." in option else {option: value})
 
 
@@ -124,12 +135,12 @@ def _nested(flat: dict[str, Any]) -> dict[str, Any]:
         branch = tree
         for parent in parents:
             if not isinstance(name := branch.get(parent), dict):
-                name = _DEFAULT_NAMES.get(parent) if name is None or _is_null(name) else name
+                name = _DEFAULT_NAMES.get(parent) if name is None or is_null(name) else name
                 branch[parent] = {"name": name}
             branch = branch[parent]
         branch[leaf] = flat[key]
     return tree
 
 
-def _is_null(value: object) -> bool:
+def is_null(value: object) -> bool:
     return str(value).lower() in ("null", "none", "~")

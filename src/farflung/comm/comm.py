@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 from farflung.comm.graph import Graph, mix_rows
 from farflung.comm.ledger import Ledger, Purpose
 from farflung.comm.packing import swap_packed
+from farflung.comm.rounds import Operation, Round, pack, pack_groups
 from farflung.comm.transport import Pending, Transport
 from farflung.errors import RunFailedError
 from farflung.marks import communication
@@ -34,7 +36,13 @@ class Comm:
         self.ledger, self._total_bytes = Ledger(num_nodes), total_bytes
         self.share_of_work = slice(transport.rank, None, transport.size)
         self._transport, self._threads = transport, threads
+        self._members: Sequence[int] | None = None
         self._hold(split_evenly(num_nodes, transport.size))
+
+    @property
+    def seconds_waited(self) -> float:
+        """How long this process has stood still for messages."""
+        return self._transport.seconds_waited
 
     def _hold(self, held: list[range]) -> None:
         self._held, self.ids, self.num_nodes = held, held[self._transport.rank], held[-1].stop
@@ -42,7 +50,10 @@ class Comm:
 
     def among(self, nodes: Sequence[int]) -> "Comm":
         """The same operations for only these nodes, which must be sorted and are numbered anew from 0."""
+        if len(nodes) == self.num_nodes:
+            return self
         fewer = copy.copy(self)
+        fewer._members = self._run_ids(nodes)
         stops = [bisect.bisect_left(nodes, stop) for stop in self._stops]
         fewer._hold([range(start, stop) for start, stop in itertools.pairwise([0, *stops])])
         return fewer
@@ -58,16 +69,16 @@ class Comm:
     @communication
     def start_mean(self, rows: Tensor, weights: Tensor | None = None) -> Pending[Tensor]:
         """`mean` in the background. `rows` is read at once and may change afterwards."""
-        self.ledger.record_ring("training", self._row_bytes(rows), self.num_nodes)
+        started = functools.partial(self.ledger.record_start, self._round("ring", self._row_bytes(rows)))
         if weights is None and self._transport.size == 1:
             mean = _mean_of_rows(rows, self._threads)
-            return Pending(lambda: mean)
+            return started(lambda: mean)
         if weights is None:
             total = self._transport.start_sum(rows.sum(0))
-            return Pending(lambda: total.wait().div_(self.num_nodes))
+            return started(lambda: total.wait().div_(self.num_nodes))
         weight = self.start_total([float(weights.sum())])
         total = self._transport.start_sum(torch.tensordot(weights.to(rows), rows, dims=1))
-        return Pending(lambda: total.wait().div_(weight.wait()[0] or 1.0))
+        return started(lambda: total.wait().div_(weight.wait()[0] or 1.0))
 
     @communication
     def ordered_mean(self, rows: Tensor, weights: Tensor) -> Tensor:
@@ -75,7 +86,7 @@ class Comm:
 
         It costs the same with one node per process. With more, they are not summed before they travel.
         """
-        self.ledger.record_ring("training", self._row_bytes(rows), self.num_nodes)
+        self.ledger.record_round(self._round("ring", self._row_bytes(rows)))
         rank, weight = self._transport.rank, self.start_total([float(weights.sum())])
         mean = rows.new_zeros(rows.shape[1])
         sums = dict(enumerate(mean.tensor_split(len(self._held))))
@@ -96,9 +107,9 @@ class Comm:
     @communication
     def mean_within_(self, rows: Tensor, groups: Sequence[Sequence[int]]) -> None:
         """Replaces each row of [K, D] by the mean of its group. Costs a ring all-reduce inside each group."""
-        rank, ours, payload = self._transport.rank, [], self._row_bytes(rows)
+        self.ledger.record_round(self._round("ring", self._row_bytes(rows), groups))
+        rank, ours = self._transport.rank, []
         for group in groups:
-            self.ledger.record_ring("training", payload, len(group))
             if local := [node - self.ids.start for node in group if node in self.ids]:
                 holders = sorted(set(map(self._holder, group)))
                 share = rows[local].sum(0).div_(len(group))
@@ -124,7 +135,7 @@ class Comm:
     @communication
     def gather_all(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """`gather` of several tensors, of any types, in one message."""
-        self.ledger.record("training", self.num_nodes * (self.num_nodes - 1) * sum(map(self._row_bytes, tensors)))
+        self.ledger.record_round(self._round("gather", sum(map(self._row_bytes, tensors))))
         everyone = [rows.new_empty(self.num_nodes, *rows.shape[1:]) for rows in tensors]
         parts = {rank: [whole[ids.start : ids.stop] for whole in everyone] for rank, ids in enumerate(self._held)}
         for part, rows in zip(parts.pop(self._transport.rank), tensors, strict=True):
@@ -140,7 +151,9 @@ class Comm:
         has one for every place. Each vector costs G - 1 copies per group.
         """
         size, example = len(lengths), next(iter(messages.values()))
-        self.ledger.record("training", self.num_nodes // size * (size - 1) * sum(lengths) * example.itemsize)
+        groups = [range(start, start + size) for start in range(0, self.num_nodes, size)]
+        sent = self._round("gather", max(lengths) * example.itemsize, groups)
+        self.ledger.record_round(sent._replace(total=len(groups) * (size - 1) * sum(lengths) * example.itemsize))
         result = [messages[place] if place in messages else example.new_empty(n) for place, n in enumerate(lengths)]
         outgoing, incoming = defaultdict(list), defaultdict(list)
         for peer, ids in enumerate(self._held):
@@ -156,7 +169,7 @@ class Comm:
     @communication
     def all_to_all(self, pieces: Tensor) -> Tensor:
         """[K, N, ...] -> [K, N, ...]: node j gets piece j of every node. Costs N - 1 pieces per node."""
-        self.ledger.record("training", (self.num_nodes - 1) * self._row_bytes(pieces))
+        self.ledger.record_round(self._round("gather", self._row_bytes(pieces) // self.num_nodes))
         received = torch.empty_like(pieces)
         lengths = [len(ids) for ids in self._held]
         outgoing = {rank: [part.transpose(0, 1)] for rank, part in enumerate(pieces.split(lengths, 1))}
@@ -179,7 +192,8 @@ class Comm:
 
     def catch_up(self, nodes: int, shared_state: Iterable[Tensor]) -> None:
         """Counts the download of shared state by nodes that return from a simulated outage."""
-        self.ledger.record("training", nodes * self._total_bytes(sum(tensor.nbytes for tensor in shared_state)))
+        payload = self._total_bytes(sum(tensor.nbytes for tensor in shared_state))
+        self.ledger.record_round(Round("download", payload, nodes * payload))
 
     def start_total(self, numbers: Sequence[float], purpose: Purpose = "control") -> Pending[list[float]]:
         """Sums of counts, flags or metrics over the processes. Counted apart from the training traffic."""
@@ -209,7 +223,10 @@ class Comm:
 
     def _fetch(self, rows: Tensor, graph: Graph) -> tuple[Tensor, Tensor]:
         """The rows of neighbours in other processes, each once, and where each edge's sender is in [rows; those]."""
-        self.ledger.record("training", len(graph.senders) * self._row_bytes(rows))
+        payload, edges = self._row_bytes(rows), graph.pattern
+        if self._members is not None:
+            edges = pack(self._run_ids(graph.senders.tolist()), self._run_ids(graph.receivers.tolist()))
+        self.ledger.record_round(Round("exchange", payload, len(graph.senders) * payload, edges))
         start, senders = self.ids.start, graph.into(self.ids).senders
         local = (senders >= start) & (senders < self.ids.stop)
         wanted = senders[~local].unique()
@@ -222,6 +239,18 @@ class Comm:
                 outgoing[peer].append(rows[node - start])
         swap_packed(self._transport, outgoing, incoming)
         return foreign, torch.where(local, senders - start, len(rows) + torch.searchsorted(wanted, senders))
+
+    def _round(self, operation: Operation, payload: int, groups: Sequence[Sequence[int]] | None = None) -> Round:
+        """A ring all-reduce or a gather, among all nodes or inside each group."""
+        everyone = groups is None and self._members is None
+        groups = [range(self.num_nodes)] if groups is None else groups
+        copies = sum((len(group) - 1) * (2 if operation == "ring" else len(group)) for group in groups if group)
+        return Round(
+            operation, payload, copies * payload, None if everyone else pack_groups([*map(self._run_ids, groups)])
+        )
+
+    def _run_ids(self, nodes: Sequence[int]) -> Sequence[int]:
+        return nodes if self._members is None else [self._members[node] for node in nodes]
 
     def _holder(self, node: int) -> int:
         return bisect.bisect_right(self._stops, node)

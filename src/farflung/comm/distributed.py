@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -60,6 +61,13 @@ class DistributedTransport(Transport):
         """NCCL wants every rank in a group's first call, which a later swap would not ensure."""
         self.start_sum(torch.zeros(1, device=self._wire_device)).wait()
 
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        began = time.perf_counter()
+        with naming_lost_peers(self._timeout):
+            yield
+        self.seconds_waited += time.perf_counter() - began
+
     def _new_group(self, backend: str, ranks: Sequence[int] | None = None) -> Any:
         with naming_lost_peers(self._timeout):
             return dist.new_group(ranks and list(ranks), backend=backend, timeout=timedelta(seconds=self._timeout))
@@ -75,7 +83,7 @@ class DistributedTransport(Transport):
             work: Any = dist.all_reduce(wire, group=self._control if control else self._data, async_op=True)
 
         def finish() -> Tensor:
-            with naming_lost_peers(self._timeout):
+            with self._waiting():
                 work.wait()
             return wire.to(tensor.device)
 
@@ -83,21 +91,22 @@ class DistributedTransport(Transport):
 
     def broadcast(self, tensor: Tensor) -> None:
         wire = tensor.detach().to(self._wire_device).contiguous()
-        with naming_lost_peers(self._timeout):
+        with self._waiting():
             dist.broadcast(_as_bytes(wire), self._ranks[0], group=self._data)
         tensor.detach().copy_(wire)
 
     def swap(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
         arriving = {peer: tensor.to(self._wire_device) for peer, tensor in incoming.items()}
-        operations = []
-        for peer in sorted({*outgoing, *incoming}):  # NCCL has no tags, so the order is fixed.
-            if peer in outgoing:
-                wire = _as_bytes(outgoing[peer].to(self._wire_device).contiguous())
-                operations.append(dist.P2POp(dist.isend, wire, self._ranks[peer], self._data))
-            if peer in incoming:
-                operations.append(dist.P2POp(dist.irecv, _as_bytes(arriving[peer]), self._ranks[peer], self._data))
+        leaving = {peer: tensor.to(self._wire_device).contiguous() for peer, tensor in outgoing.items()}
+        # NCCL has no tags, so the order is fixed. Receives come first: gloo tells the sender when one is ready, and
+        # behind this process's own data that word would leave the link idle in one direction.
+        operations = [
+            dist.P2POp(operation, _as_bytes(tensors[peer]), self._ranks[peer], self._data)
+            for operation, tensors in ((dist.irecv, arriving), (dist.isend, leaving))
+            for peer in sorted(tensors)
+        ]
         if operations:
-            with naming_lost_peers(self._timeout):
+            with self._waiting():
                 for work in dist.batch_isend_irecv(operations):
                     work.wait()
         for peer, tensor in incoming.items():

@@ -1,11 +1,13 @@
 """Who sends to whom in a gossip round, and the weighted sum over a node's neighbours."""
 
 import dataclasses
+import functools
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from farflung.comm.rounds import Pattern, pack
 from farflung.threads import Threads
 
 _NUMBERS_PER_BLOCK = 2**17  # Of all rows together, so that a block stays in the cache.
@@ -19,6 +21,10 @@ class Graph:
     senders: Tensor
     receivers: Tensor
     weights: Tensor
+
+    @functools.cached_property
+    def pattern(self) -> Pattern:
+        return pack(self.senders.cpu().numpy(), self.receivers.cpu().numpy())
 
     def into(self, ids: range) -> "Graph":
         """The edges that end at these nodes."""

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from farflung.nodes.layout import Layout
 from farflung.nodes.nodes import Nodes
 from farflung.nodes.optimizer_state import export_state, import_state
+from farflung.nodes.stock_optimizers import stock_type
 from farflung.threads import Threads
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
@@ -35,7 +36,7 @@ class NodeOptimizers:
         self._had_grad = np.zeros((len(params), len(layout.names)), dtype=bool)
         self._of_row: list[Optimizer] = []
         first = make(self._tensors[0])
-        shareable = type(first) in _SHAREABLE
+        shareable = stock_type(first) in _SHAREABLE
         for rows in threads.slices(len(params), None if shareable else 1):
             optimizer = make(self._tensors[rows.start]) if rows.start else first
             if shareable:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from farflung.choices import Catalog, Named, describe
 from farflung.errors import BadInputError, suggestion
+from farflung.nodes.stock_optimizers import quick_to_start, stock_type
 from farflung.optim.muon import MuonWithAdamW
 from farflung.optim.shampoo.optimizer import Shampoo
 from farflung.validation import CountOrZero, NonNegative, checked, literal
@@ -68,6 +69,7 @@ class OptimizerRecipe:
             self._make = functools.partial(choice.target, **choice.options)
             self.description = choice.describe()
             lr = _OWN_DEFAULT_RATES.get(choice.name, default_lr) if lr is None else lr
+        self._make = quick_to_start(self._make)
         self._rate = {} if lr is None else {"lr": lr}
 
     def build(self, tensors: Sequence[nn.Parameter], names: Sequence[str]) -> Optimizer:
@@ -129,7 +131,7 @@ class OptimizerRecipe:
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
-    return type(optimizer) in [getattr(torch.optim, name) for name in _ELEMENTWISE]
+    return stock_type(optimizer) in [getattr(torch.optim, name) for name in _ELEMENTWISE]
 
 
 def _group_options(options: Mapping[str, Any]) -> dict[str, Any]:

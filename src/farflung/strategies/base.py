@@ -2,7 +2,7 @@
 
 import dataclasses
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import ClassVar, dataclass_transform
 
 from farflung.strategies.context import Context
@@ -26,14 +26,18 @@ class Stage:
 
     def __init_subclass__(cls) -> None:
         # What a parent promises about its own step need not hold for another.
-        if "__call__" in vars(cls) and "elementwise" not in vars(cls):
-            cls.elementwise = False
+        for promise in ("elementwise", "traffic_key") if "__call__" in vars(cls) else ():
+            setattr(cls, promise, vars(cls).get(promise, vars(Stage)[promise]))
 
     def start(self, ctx: Context) -> None:
         """Sets up the state, once, before the first step."""
 
     def __call__(self, ctx: Context) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, ctx).")
+
+    def traffic_key(self, ctx: Context) -> Hashable:
+        """Speeds up planning: steps with equal keys send the same, so one stands for all. None promises nothing."""
+        return None
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)

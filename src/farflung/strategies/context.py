@@ -66,7 +66,7 @@ class Context:
         self.period: int | None = None
         self.findings: dict[str, Any] = {}
         self._nodes = nodes
-        self._applied = torch.zeros_like(nodes.params) if nodes.identical and optimizer else nodes.grads
+        self._applied = nodes.params.new_zeros(nodes.params.shape) if nodes.identical and optimizer else nodes.grads
         self._optimizers: NodeOptimizers | None = None
         if isinstance(optimizer, Optimizer):
             self._optimizers = AdoptedOptimizer(optimizer, nodes, self._applied)
@@ -75,7 +75,7 @@ class Context:
         self.begin_step(0, 0.0)
 
     def begin_step(self, step: int, lr: float) -> None:
-        self.step, self.lr = step, lr
+        self.step, self.lr, self.comm.ledger.step = step, lr, step
         self._grads, self.has_grad, self.counts = self._nodes.grads, self._nodes.has_grad, self._nodes.counts
 
     @property

@@ -1,3 +1,5 @@
+from collections.abc import Hashable
+
 from farflung.errors import BadInputError
 from farflung.optim.shampoo.optimizer import Shampoo
 from farflung.strategies.base import Stage, Strategy
@@ -49,6 +51,9 @@ class SharedStep(Stage):
             raise BadInputError(
                 "The strategy's shampoo options need the optimizer shampoo or soap. Choose one of them."
             )
+
+    def traffic_key(self, ctx: Context) -> Hashable:
+        return ()
 
     def __call__(self, ctx: Context) -> None:
         if self.per_node.shampoo:

@@ -1,4 +1,5 @@
 import math
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -48,6 +49,9 @@ class DecoupledMomentum(Stage):
         sides = {side for _, tiles in self.tensors for side in (tiles.height, tiles.width)}
         self.dct = {side: dct_matrix(side).to(ctx.params) for side in sides}
         self.per_node.residuals = [ctx.params.new_zeros(len(ctx.node_ids), t.count, t.size) for _, t in self.tensors]
+
+    def traffic_key(self, ctx: Context) -> Hashable:
+        return ()
 
     def __call__(self, ctx: Context) -> None:
         received = iter(ctx.comm.gather_all(ctx.for_rows(lambda rows: self._extract(ctx, rows))))

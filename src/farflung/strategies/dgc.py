@@ -1,4 +1,5 @@
 import math
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -59,6 +60,9 @@ class CompressedMomentum(Stage):
             torch.zeros_like(ctx.params[0]),
             torch.zeros_like(ctx.params[0]),
         )
+
+    def traffic_key(self, ctx: Context) -> Hashable:
+        return self.options.density_at(ctx)
 
     def __call__(self, ctx: Context) -> None:
         options, shared, theta = self.options, self.shared, ctx.params[0]

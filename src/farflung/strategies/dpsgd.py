@@ -1,3 +1,5 @@
+from collections.abc import Hashable
+
 from farflung.strategies.base import Stage
 from farflung.strategies.context import Context
 from farflung.strategies.pieces.gossip import GossipStrategy, Mix
@@ -31,6 +33,9 @@ class ScaleGradient(Stage):
 
     def __init__(self, gamma: float) -> None:
         self.gamma = gamma
+
+    def traffic_key(self, ctx: Context) -> Hashable:
+        return ()
 
     def __call__(self, ctx: Context) -> None:
         if self.gamma != 1:

@@ -1,11 +1,13 @@
 """Runs a strategy's stages, and hands out their state and the optimizer's."""
 
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import farflung.strategies.state as state
+from farflung.comm.rounds import Events
 from farflung.errors import BadInputError
 from farflung.marks import mark
 from farflung.strategies.base import Stage, Strategy
@@ -32,13 +34,18 @@ class Pipeline:
                 stage.start(ctx)
         self.export_row(0)  # State of the wrong form should fail now, and not at the first checkpoint.
 
-    def run(self, step: int, lr: float) -> None:
+    def run(self, step: int, lr: float) -> Events:
+        """Gives what the step has sent."""
         self.ctx.begin_step(step, lr)
         with torch.no_grad(), mark("strategy"):
             for stage in self._stages:
-                stage(self.ctx)
-        if self.ctx.comm.ledger.end_step():
+                self._run_stage(stage)
+        if events := self.ctx.comm.ledger.end_step():
             self.ctx.placement.after_sync(self.ctx.params)
+        return events
+
+    def _run_stage(self, stage: Stage | Callable[[Context], None]) -> None:
+        stage(self.ctx)
 
     def export_shared(self) -> dict[str, Any]:
         """What is the same on all nodes. The tensors are live, not copies."""
@@ -60,7 +67,7 @@ class Pipeline:
         ledger = self.ctx.comm.ledger
         ledger.totals, ledger.syncs = dict(tree["ledger"]["totals"]), tree["ledger"]["syncs"]
         for stage, saved in zip(self._stateful, tree["stages"], strict=True):
-            vars(stage.shared).update(state.import_shared(vars(stage.shared), saved))
+            vars(stage.shared).update(state.import_shared(vars(stage.shared), saved, ledger))
         if self._optimizer_is == "shared":
             self.ctx.optimizers.import_row(0, tree["optimizer"])
 

@@ -1,3 +1,5 @@
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 
@@ -55,6 +57,9 @@ class LowRankMean(Stage):
         self.whole = ctx.layout.positions(whole)
         self._draw_q(ctx)
         self.per_node.error = torch.zeros_like(ctx.grads) if self.options.error_feedback else None
+
+    def traffic_key(self, ctx: Context) -> Hashable:
+        return ctx.step <= self.options.uncompressed_steps
 
     def __call__(self, ctx: Context) -> None:
         if ctx.step <= self.options.uncompressed_steps:

@@ -1,3 +1,5 @@
+from collections.abc import Hashable
+
 import torch
 
 from farflung.strategies.base import Stage
@@ -45,6 +47,9 @@ class QuasiGlobalStep(Mix):
     def start(self, ctx: Context) -> None:
         super().start(ctx)
         self.per_node.m = torch.zeros_like(ctx.params)
+
+    def traffic_key(self, ctx: Context) -> Hashable:
+        return super().traffic_key(ctx)
 
     def __call__(self, ctx: Context) -> None:
         options, beta, rows = self.options, self.options.momentum, range(len(ctx.node_ids))

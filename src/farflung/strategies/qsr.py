@@ -1,4 +1,5 @@
 import math
+from collections.abc import Hashable
 
 import torch
 
@@ -86,6 +87,9 @@ class AverageMoment(Stage):
     def start(self, ctx: Context) -> None:
         if not isinstance(ctx.optimizers.first, torch.optim.Adam | torch.optim.RAdam | torch.optim.NAdam):
             raise BadInputError("average_m and average_v average Adam's moments. Use adamw or adam, or leave them out.")
+
+    def traffic_key(self, ctx: Context) -> Hashable:
+        return None if ctx.plan.outages else bool(self.rounds.ended(ctx))
 
     def __call__(self, ctx: Context) -> None:
         if not (number := self.rounds.ended(ctx)) or not (present := ctx.present(number)):

@@ -1,4 +1,5 @@
 import math
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -46,6 +47,9 @@ class SparseOuterUpdate(Stage):
         self.tensors = [(span, Tiles(shape, self.options.chunk)) for span, shape in ctx.layout.filled()]
         self.shared.anchor = ctx.params[0].clone()
         self.per_node.errors = [ctx.params.new_zeros(len(ctx.node_ids), t.count, t.size) for _, t in self.tensors]
+
+    def traffic_key(self, ctx: Context) -> Hashable:
+        return bool(self.rounds.ended(ctx))
 
     def __call__(self, ctx: Context) -> None:
         if not self.rounds.ended(ctx):

@@ -1,3 +1,4 @@
+from collections.abc import Hashable
 from typing import Literal
 
 import torch
@@ -40,6 +41,9 @@ class SparseAverage(Stage):
     def start(self, ctx: Context) -> None:
         self.shared.in_flight = []
         self._cycle, self._order = -1, torch.empty(0)
+
+    def traffic_key(self, ctx: Context) -> Hashable:
+        return None if self.options.delay or self.options.selection != "random" else bool(self.rounds.ended(ctx))
 
     def __call__(self, ctx: Context) -> None:
         in_flight = self.shared.in_flight

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from farflung.comm.ledger import InFlight, Ledger
 from farflung.comm.transport import Pending
 from farflung.errors import BadInputError
 
@@ -12,6 +13,8 @@ _ARRIVED = "<arrived>"
 
 def export_shared(value: Any) -> Any:
     """Waits for messages in flight, and asks objects for their `state_dict`."""
+    if isinstance(value, InFlight) and not value.awaited:
+        return {_ARRIVED: value.peek(), "round": [value.step, value.ticket]}
     if isinstance(value, Pending):
         return {_ARRIVED: value.wait()}
     if hasattr(value, "state_dict"):
@@ -21,7 +24,7 @@ def export_shared(value: Any) -> Any:
     return type(value)(map(export_shared, value)) if type(value) in (list, tuple) else value
 
 
-def import_shared(current: Any, saved: Any) -> Any:
+def import_shared(current: Any, saved: Any, ledger: Ledger) -> Any:
     """`saved`, written into `current` where it fits, so that views of a tensor stay valid."""
     if hasattr(current, "load_state_dict"):
         current.load_state_dict(saved)
@@ -30,11 +33,11 @@ def import_shared(current: Any, saved: Any) -> Any:
         return current.copy_(saved) if _fits(current, saved.shape, saved) else saved.clone()
     if isinstance(saved, dict) and _ARRIVED in saved:
         arrived = saved[_ARRIVED].clone()
-        return Pending(lambda: arrived)
+        return InFlight(lambda: arrived, ledger, *saved["round"]) if "round" in saved else Pending(lambda: arrived)
     if isinstance(saved, dict):
-        return {key: import_shared(_child(current, key), item) for key, item in saved.items()}
+        return {key: import_shared(_child(current, key), item, ledger) for key, item in saved.items()}
     if isinstance(saved, list | tuple):
-        return type(saved)(import_shared(_child(current, index), item) for index, item in enumerate(saved))
+        return type(saved)(import_shared(_child(current, index), item, ledger) for index, item in enumerate(saved))
     return saved
 
 

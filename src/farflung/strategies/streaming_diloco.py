@@ -1,4 +1,5 @@
 import itertools
+from collections.abc import Hashable
 from typing import Literal
 
 import torch
@@ -61,6 +62,10 @@ class StreamedUpdates(Stage):
         self.per_node.errors = [
             torch.zeros_like(self._moved(ctx, spans)) if self.options.compress else None for spans in self.spans
         ]
+
+    def traffic_key(self, ctx: Context) -> Hashable:
+        h = self.options.h
+        return None if self.options.delay else (ctx.step >= h, ctx.step % h)
 
     def __call__(self, ctx: Context) -> None:
         h = ctx.period = self.options.h

@@ -29,7 +29,7 @@ _MAY_DIFFER_BY_HOST = (
 )
 MAY_CHANGE_ON_RESUME = (
     *_MAY_DIFFER_BY_HOST,
-    *("devices_per_node", "sharding", "mesh"),
+    *("devices_per_node", "sharding", "mesh", "bandwidth", "latency", "network", "step_time"),
     *("processes", "backend", "micro_batch_size", "log_interval", "format_version"),
     *("max_steps", "epochs", "schedule_steps", "val_interval", "val_size", "val_nodes"),
     *("val_epochs", "val_at_start", "val_batch_size", "target_accuracy", "activation_checkpointing", "compile"),

@@ -17,7 +17,7 @@ class Diagnostics:
         """Call this before the strategy clips or combines them."""
         self._grad_squares = torch.stack([self._squares(row) for row in self._nodes.grads])
 
-    def measure(self, period: int | None) -> dict[str, Any]:
+    def measure(self) -> dict[str, Any]:
         """Norms are means over the nodes, and the distance is the root mean square of ‖θ_i - mean(θ)‖."""
         nodes, comm = self._nodes, self._comm
         rows = [nodes.weights(row) for row in range(len(nodes))]
@@ -30,7 +30,7 @@ class Diagnostics:
         means[0].sqrt_()
         keys = ("consensus_distance", "grad_norm", "weight_norm")
         whole, *layers = (dict(zip(keys, column, strict=True)) for column in means.T.tolist())
-        metrics: dict[str, Any] = {**whole, "weight_correlation": self._correlation(rows), "h": period}
+        metrics: dict[str, Any] = {**whole, "weight_correlation": self._correlation(rows)}
         return metrics | ({"layers": dict(zip(nodes.layout.names, layers, strict=True))} if self._per_layer else {})
 
     def _squares(self, flat: Tensor) -> Tensor:

@@ -24,27 +24,26 @@ from farflung.training.options import Options
 from farflung.training.progress import Display
 from farflung.training.run import run_job
 from farflung.training.team import Team, together
+from farflung.training.traffic_file import TrafficRecord
 from farflung.version import __version__
 
 
 @dataclasses.dataclass(frozen=True)
-class Result:
-    """What a run gives back.
+class Trained:
+    """What a run leaves in memory. `settings` and `rows` are those of `config.yaml` and `metrics.jsonl`."""
 
-    Attributes:
-        model: an ordinary module with the consensus weights, on the CPU and in evaluation mode.
-        summary: the content of `summary.json`.
-    """
-
-    model: nn.Module = dataclasses.field(repr=False)
+    model: nn.Module
     summary: dict[str, Any]
+    settings: dict[str, Any]
+    rows: list[dict[str, Any]]
+    traffic: TrafficRecord
 
 
-def execute(options: Options, started: float, workers: Workers | None = None) -> Result:
+def execute(options: Options, started: float, workers: Workers | None = None, brief: bool = False) -> Trained:
     """With `workers`, the run uses those processes and does not start its own."""
     launch = current_launch()
     loggers = Loggers(options) if launch is None or launch.rank == 0 else None
-    display = Display(options.progress, options.callback, launch is None or launch.local_rank == 0, loggers)
+    display = Display(options.progress, options.callback, launch is None or launch.local_rank == 0, loggers, brief)
     options = dataclasses.replace(options, callback=None)  # It stays here, in the user's process.
     with preserved_globals(), torch.inference_mode(False), contextlib.closing(display):
         if launch:
@@ -63,7 +62,7 @@ def execute(options: Options, started: float, workers: Workers | None = None) ->
         if 0 in parameter.stride():  # Sharding has freed it.
             parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype)
     job.model.load_state_dict(outcome.weights, strict=False)
-    return Result(job.model.eval(), outcome.summary)
+    return Trained(job.model.eval(), outcome.summary, flatten_settings(display.settings), display.rows, outcome.traffic)
 
 
 def run_here(

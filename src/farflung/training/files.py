@@ -13,6 +13,8 @@ from torch import Tensor
 
 from farflung.errors import RunFailedError
 
+_LONGEST_LINE = 100_000_000
+
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
@@ -69,3 +71,12 @@ def to_json(record: Mapping[str, Any], indent: int | None = None) -> str:
     """Strict JSON, in which a number that is not finite becomes null."""
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
     return json.dumps(finite, indent=indent) + "\n"
+
+
+def read_records(path: Path) -> Iterator[dict[str, Any]]:
+    """The objects in a file of JSON lines, up to the first line that a crash or anything else has damaged."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        if path.is_file():
+            with path.open("rb") as file:
+                while isinstance(record := json.loads(file.readline(_LONGEST_LINE)), dict):
+                    yield record

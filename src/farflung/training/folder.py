@@ -25,7 +25,7 @@ CONFIG, METRICS, SUMMARY, MODEL, CHECKPOINTS = (
     "model.safetensors",
     "checkpoints",
 )
-PARTITION = "partition.json"
+PARTITION, TRAFFIC = "partition.json", "traffic.jsonl"
 _MOST_CONFIG_BYTES = 256_000
 
 
@@ -73,13 +73,22 @@ class RunFolder:
             write_text(self.path / PARTITION, to_json({"format_version": FORMAT_VERSION, "class_counts": class_counts}))
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
-        if self.keeper:
-            with writing(self.path / METRICS), (self.path / METRICS).open("a", encoding="utf-8") as file:
-                file.write(to_json(row))
+        self._append(METRICS, to_json(row))
 
-    def flush_metrics(self) -> None:
-        if (self.path / METRICS).exists():
-            flush(self.path / METRICS)
+    def append_traffic(self, lines: str) -> None:
+        self._append(TRAFFIC, lines)
+
+    def _append(self, name: str, text: str) -> None:
+        if self.keeper and text:
+            with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
+                file.write(text)
+
+    def flush_logs(self) -> None:
+        for path in self._logs():
+            flush(path)
+
+    def _logs(self) -> list[Path]:
+        return [path for name in (METRICS, TRAFFIC) if (path := self.path / name).exists()]
 
     def write_result(self, weights: Mapping[str, Tensor], summary: Mapping[str, Any]) -> None:
         if self.keeper:
@@ -100,21 +109,21 @@ class RunFolder:
                     path for n in itertools.count(1) if not (path := self.checkpoints / f"set-aside-{n}").exists()
                 )
                 aside.mkdir()
-                for name in (METRICS, SUMMARY, MODEL):
+                for name in (METRICS, TRAFFIC, SUMMARY, MODEL):
                     if (self.path / name).exists():
                         shutil.copy(self.path / name, aside)
                 for path in reversed(later):
                     path.rename(aside / path.name)
             for name in (SUMMARY, MODEL):
                 (self.path / name).unlink(missing_ok=True)
-            if (self.path / METRICS).exists():
-                lines = (self.path / METRICS).read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
-                write_text(self.path / METRICS, "".join(line for line in lines if step and _step_of(line) <= step))
+            for path in self._logs():
+                lines = path.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True)
+                write_text(path, "".join(line for line in lines if step and _step_of(line) <= step))
 
     def abandon(self) -> None:
         """Frees the folder after a run that failed before its first step, so that it can be tried again."""
         if self.keeper:
-            for name in (CONFIG, METRICS):
+            for name in (CONFIG, METRICS, TRAFFIC):
                 with contextlib.suppress(OSError):
                     (self.path / name).unlink()
 

@@ -13,6 +13,7 @@ from farflung.comm.torchrun import Launch
 from farflung.errors import BadInputError
 from farflung.models.catalog import MODELS, needs_of
 from farflung.models.needs import Needs
+from farflung.network.descriptions import Pricing
 from farflung.nodes.copies import replicate
 from farflung.nodes.layout import trainable
 from farflung.nodes.optimizer_state import export_state
@@ -51,6 +52,7 @@ class Job:
     strategy: Strategy
     optimizer: OptimizerRecipe | None
     lr: float
+    pricing: Pricing
     model: nn.Module
     datasets: Datasets
     dtype: torch.dtype
@@ -74,12 +76,12 @@ def prepare(options: Options, started: float, launch: Launch | None = None) -> J
     spread = choose_spread(options, launch)
     check_options(options)
     num_nodes = spread.num_nodes
-    options = _with_node_batch_size(options, num_nodes)
+    options = with_node_batch_size(options, num_nodes)
+    pricing = _pricing(options, num_nodes)
     schedule = options.schedule if callable(options.schedule) else SCHEDULES.choose(options.schedule)
-    if options.outages and max(options.outages) >= num_nodes:
-        raise BadInputError(f"outages names node {max(options.outages)}, but the ids run from 0 to {num_nodes - 1}.")
+    check_outages(options, num_nodes)
     strategy = make_strategy(options.strategy)
-    optimizer = _optimizer(options, strategy)
+    optimizer = optimizer_recipe(options, strategy)
     choice = MODELS.choose(options.model) if isinstance(options.model, str | Mapping) else None
     datasets = open_datasets(options, num_nodes, needs_of(choice) if choice else Needs())
     model, model_description = _model(options, choice, datasets)
@@ -112,6 +114,7 @@ def prepare(options: Options, started: float, launch: Launch | None = None) -> J
         "init_from": options.init_from and str(options.init_from.absolute()),
         "partition": datasets.partition,
         "schedule": describe(schedule),
+        "network": describe(pricing.network),
         "num_nodes": num_nodes,
         "lr": lr,
         "dtype": str(dtype).removeprefix("torch."),
@@ -124,6 +127,7 @@ def prepare(options: Options, started: float, launch: Launch | None = None) -> J
         strategy,
         optimizer,
         lr,
+        pricing,
         model,
         datasets,
         dtype,
@@ -136,7 +140,22 @@ def prepare(options: Options, started: float, launch: Launch | None = None) -> J
     )
 
 
-def _with_node_batch_size(options: Options, num_nodes: int) -> Options:
+def check_outages(options: Options, num_nodes: int) -> None:
+    if options.outages and max(options.outages) >= num_nodes:
+        raise BadInputError(f"outages names node {max(options.outages)}, but the ids run from 0 to {num_nodes - 1}.")
+
+
+def _pricing(options: Options, num_nodes: int) -> Pricing:
+    pricing = Pricing.of(vars(options))
+    if pricing.names_links:
+        pricing.links(num_nodes)
+    elif pricing.latency or pricing.step_time:
+        name = "latency" if pricing.latency else "step_time"
+        raise BadInputError(f"{name} helps to price the run on a network. Give bandwidth or network too.")
+    return pricing
+
+
+def with_node_batch_size(options: Options, num_nodes: int) -> Options:
     if options.total_batch_size is None:
         return options
     if options.total_batch_size % num_nodes:
@@ -146,7 +165,7 @@ def _with_node_batch_size(options: Options, num_nodes: int) -> Options:
     return dataclasses.replace(options, batch_size=options.total_batch_size // num_nodes, total_batch_size=None)
 
 
-def _optimizer(options: Options, strategy: Strategy) -> OptimizerRecipe | None:
+def optimizer_recipe(options: Options, strategy: Strategy) -> OptimizerRecipe | None:
     if not strategy.own_update:
         return OptimizerRecipe(options.optimizer or "adamw", options.lr, strategy.default_lr, options.param_groups)
     for name in ("optimizer", "param_groups"):

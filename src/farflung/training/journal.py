@@ -23,6 +23,8 @@ class Timing:
     seconds: float = 0.0
     steady_seconds: float = 0.0
     steady_steps: int = 0
+    compute_seconds_per_step: float = 0.0
+    computed_steps: int = 0
     seconds_to_first_step: float | None = None
 
 
@@ -39,7 +41,8 @@ class Journal:
         # Sums of loss, labels and right answers: this process's that it has not yet shared, and all processes'.
         self._step, self._unshared, self._window, self._lifetime = np.zeros((4, 3))
 
-    def count_step(self, samples: int, seconds: float, started: float) -> None:
+    def count_step(self, samples: int, seconds: float, waited: float, started: float) -> None:
+        """`waited` is the part of `seconds` that this process stood still for other nodes."""
         if not self._steps_here:
             self.timing.seconds_to_first_step = time.time() - started
         self._steps_here += 1
@@ -49,6 +52,10 @@ class Journal:
         if self._steps_here > _UNSTEADY_STEPS:
             self.timing.steady_seconds += seconds
             self.timing.steady_steps += 1
+        if self._steps_here > _UNSTEADY_STEPS or not self.timing.computed_steps:
+            self.timing.computed_steps += self._steps_here > _UNSTEADY_STEPS
+            change = (seconds - waited) / len(self._nodes) - self.timing.compute_seconds_per_step
+            self.timing.compute_seconds_per_step += change / max(1, self.timing.computed_steps)
         nodes, counts = self._nodes, self._nodes.counts.numpy()
         self._step = np.array([nodes.losses.numpy() @ counts, counts.sum(), nodes.accuracies.numpy() @ counts])
         self._unshared += self._step
@@ -80,7 +87,7 @@ class Journal:
         self.latest, self.evaluation, self.best = saved["latest"], saved["evaluation"], saved["best"]
         self._window, self._lifetime = (np.array(saved.get(key, [0.0] * 3)) for key in ("window", "lifetime"))
 
-    def log(self, step: int, lr: float | None, extra: dict[str, Any]) -> None:
+    def log(self, step: int, lr: float | None, extra: dict[str, Any], period: int | None = None) -> None:
         """Starts a row. It is written when the next one starts, so that logging is no barrier between hosts."""
         self._flush()
         comm, nodes = self._comm, self._nodes
@@ -88,9 +95,11 @@ class Journal:
             "step": step,
             "loss": None,
             "lr": lr,
+            "h": period,
             "syncs": comm.ledger.syncs,
             "bytes_sent_per_node": comm.ledger.per_node(),
             "seconds": self.timing.seconds,
+            "compute_seconds_per_step": self.timing.compute_seconds_per_step,
             **extra,
         }
         sums = [self._samples, *self._step, *self._unshared]

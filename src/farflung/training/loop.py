@@ -34,6 +34,7 @@ from farflung.training.evaluation import Evaluator
 from farflung.training.folder import RunFolder
 from farflung.training.job import Job
 from farflung.training.journal import Journal
+from farflung.training.meter import Meter
 from farflung.training.observer import Observer
 from farflung.training.options import Options
 from farflung.training.reporting import Reporter
@@ -41,6 +42,7 @@ from farflung.training.signals import Interrupts
 from farflung.training.state import RunState
 from farflung.training.summary import summarise
 from farflung.training.team import Team
+from farflung.training.traffic_file import TrafficRecord
 
 DEFAULT_KEPT = 3
 
@@ -49,6 +51,7 @@ DEFAULT_KEPT = 3
 class Outcome:
     weights: dict[str, Any]
     summary: dict[str, Any]
+    traffic: TrafficRecord
 
 
 class Trainer:
@@ -65,6 +68,7 @@ class Trainer:
     ) -> None:
         options = self.options = job.options
         self.job, self.team, self.threads, self.observer, self.folder = job, team, threads, observer, folder
+        self._sent_inside = 0
         placement, between = job.spread.place(job.model, team.transport)
         comm = self.comm = Comm(job.num_nodes, between, threads, placement.total_bytes)
 
@@ -87,7 +91,8 @@ class Trainer:
         consensus = Consensus(nodes, comm, borrow=True, refresh=refresh)
         make_optimizer = job.optimizer.for_names(nodes.layout.names) if job.optimizer else None
         self.ctx = Context(nodes, comm, threads, course.plan(options, self.shard_sizes), make_optimizer)
-        journal = Journal(nodes, comm, options.log_nodes, functools.partial(_write_row, folder, observer))
+        self.meter = Meter(job.pricing, comm.ledger, placement.whole_layout.size * job.dtype.itemsize, folder)
+        journal = Journal(nodes, comm, options.log_nodes, functools.partial(_write_row, folder, self.meter, observer))
         # Batches of nodes round differently in each layout, and distributed Shampoo would amplify that.
         dealt = job.optimizer and nodes.identical and isinstance(self.ctx.optimizers.first, Shampoo)
         engine = _engine(options, nodes, threads, may_batch=not (dealt or options.autocast))
@@ -102,6 +107,7 @@ class Trainer:
         triggers = Triggers(self.options, self.course.steps_per_epoch, self.team.transport, interrupts)
         if self.folder:
             self.folder.write_partition(self.job.datasets.class_counts)
+        self.meter.start(state.step)
         self.observer.started(self.settings, self.job.parameter_count, state.step)
         if mesh := self.job.spread.mesh:
             batch_size = self.options.micro_batch_size or self.options.batch_size
@@ -137,7 +143,8 @@ class Trainer:
         yield from range(traced.stop, steps.stop)
 
     def _train_step(self, step: int) -> float:
-        state, began = self.state, time.perf_counter()
+        state, began, waited = self.state, time.perf_counter(), self.comm.seconds_waited
+        state.nodes.placement.take_bytes_sent()  # That was for evaluation or a checkpoint.
         multiplier = self.course.schedule(step - 1)
         if self.job.optimizer:
             self.ctx.optimizers.set_rates([rate * multiplier for rate in self.ctx.optimizers.base_rates])
@@ -145,13 +152,15 @@ class Trainer:
             batches, samples = self.feed.batches(step)
         state.engine.run(batches, step)
         self.reporter.after_backward(step)
-        state.pipeline.run(step, self.job.lr * multiplier)
+        self.meter.count(step, state.pipeline.run(step, self.job.lr * multiplier))
         seconds = time.perf_counter() - began
-        state.journal.count_step(samples, seconds, self.job.started)
+        self._sent_inside += state.nodes.placement.take_bytes_sent()
+        state.journal.count_step(samples, seconds, self.comm.seconds_waited - waited, self.job.started)
         return seconds
 
     def _save(self, record: dict[str, Any]) -> None:
         self.state.journal.settle()
+        self.team.together(self.meter.flush)
         self.team.together(self._require_finite_weights)
         self._count_traffic_inside()
         if self.folder:
@@ -161,8 +170,8 @@ class Trainer:
 
     def _count_traffic_inside(self) -> None:
         if self.job.spread.mesh:
-            sent = self.team.transport.share(self.state.nodes.placement.take_bytes_sent())
-            self.comm.ledger.record("inside_node", sum(sent))
+            self.comm.ledger.record("inside_node", sum(self.team.transport.share(self._sent_inside)))
+            self._sent_inside = 0
 
     def _require_finite_weights(self) -> None:
         nodes = self.state.nodes
@@ -183,10 +192,12 @@ class Trainer:
         wanted = bool(self.team.launch or self.team.transport.rank == 0 or (self.folder and self.folder.keeper))
         weights = state.nodes.placement.whole_weights(state.consensus.model.state_dict(), wanted)
         weights = map_tensors(lambda tensor: tensor.to("cpu", copy=True), weights)
-        self._count_traffic_inside()
-        summary = summarise(self.job, self.team, state, test_metrics)
+        priced = self.meter.summary(state.step, state.journal.timing.compute_seconds_per_step)
+        if self.job.pricing.names_links and not priced:
+            self.observer.noted("The run cannot be priced, since its folder lacks the rounds from before it resumed.")
+        summary = summarise(self.job, self.team, state, test_metrics | priced)
         self.team.together(lambda: self._write_result(weights, summary))
-        return Outcome(weights, summary)
+        return Outcome(weights, summary, self.meter.record)
 
     def _write_result(self, weights: dict[str, Any], summary: dict[str, Any]) -> None:
         if self.folder:
@@ -221,8 +232,9 @@ def _engine(options: Options, nodes: Nodes, threads: Threads, may_batch: bool) -
     return Engine(nodes, loss, threads, options.seed, options.fast_paths, may_batch, scaling)
 
 
-def _write_row(folder: RunFolder | None, observer: Observer, row: dict[str, Any]) -> None:
+def _write_row(folder: RunFolder | None, meter: Meter, observer: Observer, row: dict[str, Any]) -> None:
     """Not a method, since a cycle through the trainer would keep the nodes in memory after the run."""
     if folder:
+        meter.flush()
         folder.append_metrics(row)
     observer.logged(row)

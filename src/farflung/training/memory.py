@@ -36,7 +36,7 @@ def check_memory(job: Job, nodes_here: int, processes_here: int) -> None:
     """
     mesh, devices = job.spread.mesh, job.spread.devices
     row = Layout(job.model).size * job.dtype.itemsize
-    objects = _PER_MODULE * sum(1 for _ in job.model.modules()) + _bytes(job.model.buffers())
+    objects = _PER_MODULE * sum(1 for _ in job.model.modules()) + tensor_bytes(job.model.buffers())
     available = _available(job.device, processes_here)
     launches = job.spread.processes > 1 and current_launch() is None
     per_process = _COMMON_COPIES * row + _PER_PROCESS * (launches and job.device.type == "cpu")
@@ -93,10 +93,10 @@ def _state_bytes(job: Job) -> tuple[int, int, int]:
     optimizer = own = shared = 0
     if make:
         ctx.apply_optimizer()
-        optimizer = _bytes(ctx.optimizers.state(0))
+        optimizer = tensor_bytes(ctx.optimizers.state(0))
     with contextlib.suppress(BadInputError):  # A strategy may be tied to its node count, as by a graph.
         pipeline = Pipeline(job.strategy, ctx)
-        own, shared = _bytes(pipeline.export_row(0)["stages"]), _bytes(pipeline.export_shared()["stages"])
+        own, shared = tensor_bytes(pipeline.export_row(0)["stages"]), tensor_bytes(pipeline.export_shared()["stages"])
     return optimizer, own, shared
 
 
@@ -124,9 +124,9 @@ def _activation_bytes(job: Job, row: int) -> int:
     return max(0, kept(3) - kept(2)) * size
 
 
-def _bytes(tree: Any) -> int:
+def tensor_bytes(tree: Any) -> int:
     if isinstance(tree, Tensor):
         return tree.nbytes
     if isinstance(tree, dict):
-        return _bytes(tree.values())
-    return sum(map(_bytes, tree)) if isinstance(tree, Iterable) and not isinstance(tree, str) else 0
+        return tensor_bytes(tree.values())
+    return sum(map(tensor_bytes, tree)) if isinstance(tree, Iterable) and not isinstance(tree, str) else 0

@@ -132,6 +132,15 @@ class Options(Checked):
     bn_batches: Count | None = _option(None, "estimate the consensus model's BatchNorm statistics on this many batches")
     target_accuracy: Share | None = _option(None, "exit with 21 unless the best evaluation reaches this, from 0 to 1")
 
+    bandwidth: str | None = _option(None, "price the run on links of this rate per node, such as 100Mbit or 12.5MB/s")
+    latency: str | None = _option(
+        None, "and of this round trip, as ping gives it, such as 50ms (default: none, or the preset's)"
+    )
+    network: dict[str, Any] | str | Path | None = _option(
+        None, "or on data-centre, cross-region, home-broadband, or a YAML file of sites"
+    )
+    step_time: str | None = _option(None, "one node's compute time for a step there, such as 0.3s (default: measured)")
+
     processes: Annotated[Count, Field(le=MOST_PROCESSES)] | None = _option(
         None, "local processes that hold the nodes (default: 1, or one for each device of sharded nodes)"
     )

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from farflung.errors import format_bytes
+from farflung.network.units import format_rate, format_seconds
 from farflung.training.loggers import Loggers
 from farflung.training.observer import Observer, StepInfo
 
@@ -22,11 +23,22 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 
 class Display(Observer):
-    """The observer in the process that the user started. Of one host's processes, only the one that `leads` prints."""
+    """The observer in the process that the user started. Of one host's processes, only the one that `leads` prints.
+
+    A `brief` one, for one run among many, leaves nothing on a terminal and few lines elsewhere.
+    """
 
     def __init__(
-        self, show: bool, callback: Callable[[StepInfo], object] | None, leads: bool, loggers: Loggers | None
+        self,
+        show: bool,
+        callback: Callable[[StepInfo], object] | None,
+        leads: bool,
+        loggers: Loggers | None,
+        brief: bool,
     ) -> None:
+        self.settings: dict[str, Any] = {}
+        self.rows: list[dict[str, Any]] = []
+        self._brief = brief
         self.wants_steps = callback is not None
         self._callback, self._leads, self._loggers = callback, leads, loggers
         self._console = Console(quiet=not (show and leads), markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -36,10 +48,11 @@ class Display(Observer):
     def started(self, settings: dict[str, Any], parameters: int, done: int) -> None:
         if self._loggers:
             self._loggers.start(settings, done)
+        self.settings = settings
         self._steps, self._first_step = settings["max_steps"], done
         self._began = self._printed = time.monotonic()
         model, nodes = (settings["model"], settings["num_nodes"])
-        self._print(
+        self.told(
             f"Training {model['name'] if isinstance(model, dict) else 'a model'} ({parameters:,} parameters) "
             f"with {settings['strategy']['name']} on {nodes:,} node{'s' * (nodes > 1)}"
         )
@@ -54,13 +67,15 @@ class Display(Observer):
     def logged(self, row: dict[str, Any]) -> None:
         if self._loggers:
             self._loggers.log(row)
+        self.rows.append({key: value for key, value in row.items() if not isinstance(value, dict)})
         if row["step"] == 0:
-            self._print(f"Before training: {_scores(row, 'val')}")
+            self.told(f"Before training: {_scores(row, 'val')}")
             return
         first, now, evaluated = not self._latest, time.monotonic(), "val_loss" in row
         self._latest |= row
-        pause = 0.2 if self._live else _SECONDS_BETWEEN_LINES
-        if not (first or evaluated or row["step"] == self._steps or now - self._printed > pause):
+        pause = 0.2 if self._live else _SECONDS_BETWEEN_LINES * (6 if self._brief else 1)
+        notable = (first or evaluated or row["step"] == self._steps) and not self._brief
+        if not (notable or now - self._printed > pause):
             return
         self._printed = now
         results, pace = self._lines(now)
@@ -68,7 +83,7 @@ class Display(Observer):
             self._print(f"{results}  {pace}")
             return
         if evaluated:
-            self._print(results)
+            self.told(results)
         self._live.update(Group(ProgressBar(self._steps, row["step"]), Text(f"\n{results}\n{pace}")), refresh=True)
 
     def noted(self, message: str) -> None:
@@ -76,7 +91,8 @@ class Display(Observer):
             print(printable(message), file=sys.stderr, flush=True)
 
     def told(self, message: str) -> None:
-        self._print(message)
+        if not self._brief:
+            self._print(message)
 
     def close(self) -> None:
         if self._live:
@@ -85,6 +101,8 @@ class Display(Observer):
             self._loggers.close()
 
     def summarise(self, summary: dict[str, Any], out: Path | None) -> None:
+        if self._brief:
+            return
         table = Table.grid(padding=(0, 2))
         table.add_column(style="bold")
         table.add_column(overflow="fold")
@@ -101,6 +119,12 @@ class Display(Observer):
         if "target_reached" in summary:
             table.add_row("Target accuracy", "reached" if summary["target_reached"] else "not reached")
         table.add_row("Steps", f"{summary['steps']:,} at {1000 * summary['seconds_per_step']:,.1f} ms each")
+        if "simulated_seconds" in summary:
+            table.add_row("Network", printable(summary["network"]))
+            times = [format_seconds(summary[key]) for key in ("simulated_seconds", "waiting_seconds")]
+            table.add_row("Simulated time", f"{times[0]}, of which {times[1]} waiting")
+            table.add_row("Utilization", f"{summary['utilization']:.1%}")
+            table.add_row("Peak bandwidth", format_rate(summary["peak_bytes_per_second"]))
         self._console.print()
         self._console.print(table)
         if out:

@@ -56,9 +56,9 @@ class Reporter:
         metrics = (
             self.evaluate(self._val, "val") if self._val and (last or _due(step, self._course.val_interval)) else {}
         )
-        measures = self._diagnostics.measure(self._ctx.period) if _due(step, options.diagnostics_interval) else {}
+        measures = self._diagnostics.measure() if _due(step, options.diagnostics_interval) else {}
         if metrics or measures or last or _due(step, options.log_interval):
-            journal.log(step, self._ctx.lr, metrics | measures)
+            journal.log(step, self._ctx.lr, metrics | measures, self._ctx.period)
         return bool(metrics) and journal.note_evaluation(step, metrics)
 
     def evaluate(self, data: HeldOut, prefix: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from farflung.training.team import Team
 from farflung.version import __version__
 
 
-def summarise(job: Job, team: Team, state: RunState, test_metrics: dict[str, Any]) -> dict[str, Any]:
+def summarise(job: Job, team: Team, state: RunState, more: dict[str, Any]) -> dict[str, Any]:
     journal, ctx = state.journal, state.pipeline.ctx
     ledger, evaluation = ctx.comm.ledger, journal.evaluation
     target = job.options.target_accuracy
@@ -32,7 +32,7 @@ def summarise(job: Job, team: Team, state: RunState, test_metrics: dict[str, Any
         **{f"best_{key}": journal.best.get(key) for key in ("step", "val_loss", "val_accuracy")},
         **({} if target is None else {"target_reached": (journal.best.get("val_accuracy") or 0) >= target}),
         "preprocessing": job.datasets.preprocessing,
-        **test_metrics,
+        **more,
         **({"skipped_images": job.datasets.skipped_images} if job.options.skip_bad_images else {}),
         **ctx.findings,
         "syncs": ledger.syncs,
@@ -41,6 +41,7 @@ def summarise(job: Job, team: Team, state: RunState, test_metrics: dict[str, Any
         "other_bytes_per_node": ledger.apart_per_node(),
         "seconds_to_first_step": journal.timing.seconds_to_first_step,
         "seconds_per_step": journal.seconds_per_step(state.step),
+        "compute_seconds_per_step": journal.timing.compute_seconds_per_step,
         "device": str(team.device),
         "backend": team.transport.name,
         "processes": team.transport.size,

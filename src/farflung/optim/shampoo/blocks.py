@@ -1,6 +1,7 @@
 """Cuts a parameter into the blocks that are preconditioned apart."""
 
 import dataclasses
+import heapq
 import itertools
 import math
 
@@ -46,11 +47,14 @@ def blocks_of(parameter: Tensor, longest: int, merge: bool) -> list[Block]:
 
 def deal(blocks: list[Block], hands: int) -> list[list[Block]]:
     """The costliest block first, each to the hand that holds least. Each hand keeps the given order."""
-    loads, hand_of = [0] * hands, {}
+    loads, hand_of = [(0, hand) for hand in range(hands)], {}
     for block in sorted(blocks, key=lambda block: -block.cost):
-        hand_of[block] = loads.index(min(loads))
-        loads[hand_of[block]] += block.cost
-    return [[block for block in blocks if hand_of[block] == hand] for hand in range(hands)]
+        load, hand_of[block] = loads[0]
+        heapq.heapreplace(loads, (load + block.cost, hand_of[block]))
+    dealt: list[list[Block]] = [[] for _ in range(hands)]
+    for block in blocks:
+        dealt[hand_of[block]].append(block)
+    return dealt
 
 
 def _merged(shape: tuple[int, ...], longest: int) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ from farflung.optim.shampoo import grafting, preconditioner
 from farflung.optim.shampoo.blocks import Block, blocks_of
 from farflung.optim.shampoo.preconditioner import State
 from farflung.optim.shampoo.settings import Grafting, Method, Precision, Settings
-from farflung.optim.shampoo.stack import Stack
+from farflung.optim.shampoo.stack import Stack, state_bytes
 from farflung.validation import NonNegative, checked
 
 
@@ -123,6 +123,16 @@ class Shampoo(Optimizer):
 
     def blocks(self) -> list[Block]:
         return [block for number in range(len(self.param_groups)) for block in self._blocks_of(number)]
+
+    def state_bytes(self) -> int:
+        """The size of its state once every parameter has had a gradient."""
+        total = 0
+        for number in range(len(self.param_groups)):
+            alike = defaultdict(list)
+            for block in self._blocks_of(number):
+                alike[block.shape, block.parameter.dtype].append(block)
+            total += sum(len(blocks) * state_bytes(blocks[0], self._settings_of(number)) for blocks in alike.values())
+        return total
 
     def for_blocks(self, blocks: Iterable[Block]) -> "Shampoo":
         """An optimizer for only these of its blocks. It has its own state, and follows this one's options."""

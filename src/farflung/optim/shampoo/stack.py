@@ -30,12 +30,8 @@ class Stack:
 
     def runs(self, states: dict[Tensor, Any], settings: Settings) -> Iterator[tuple[list[Block], State, int]]:
         """The longest runs of blocks that have a gradient and the same step count: as a rule, all in one."""
-        # A scheduler may switch these on at any time.
-        for name, wanted in (
-            ("filtered", settings.given.beta1 or settings.beta3),
-            ("momentum", settings.given.momentum),
-        ):
-            if wanted and name not in self._state:
+        for name in _averages(settings):  # A scheduler may switch these on at any time.
+            if name not in self._state:
                 self._state[name] = self._zeros.clone(memory_format=torch.contiguous_format)
                 self._views.clear()
 
@@ -58,6 +54,18 @@ class Stack:
                 view.copy_(saved.get(name, self._zeros[rows]))
             state[self._key] = self._views[parameter] = views
         return rows
+
+
+def state_bytes(block: Block, settings: Settings) -> int:
+    zeros = torch.empty(1, *block.shape, dtype=torch.promote_types(block.parameter.dtype, torch.float32), device="meta")
+    return sum(tensor.nbytes for tensor in _initial_state(zeros, settings).values()) + zeros.nbytes * len(
+        _averages(settings)
+    )
+
+
+def _averages(settings: Settings) -> list[str]:
+    wanted = {"filtered": settings.given.beta1 or settings.beta3, "momentum": settings.given.momentum}
+    return [name for name in wanted if wanted[name]]
 
 
 def _initial_state(zeros: Tensor, settings: Settings) -> State:

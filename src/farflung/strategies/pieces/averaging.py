@@ -1,5 +1,6 @@
 """The stages that end a round of local steps."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -33,6 +34,9 @@ class Average(Stage):
     def start(self, ctx: Context) -> None:
         self.sizes = _shard_sizes(ctx) if self.weighted else None
 
+    def traffic_key(self, ctx: Context) -> Hashable:
+        return None if self.island_size or ctx.plan.outages else bool(self.rounds.ended(ctx))
+
     def __call__(self, ctx: Context) -> None:
         if not (number := self.rounds.ended(ctx)):
             return
@@ -65,6 +69,9 @@ class OuterUpdate(Stage):
         self.shared.optimizer = OuterOptimizer(self.recipe, self.shared.anchor, ctx.layout)
         self.shared.behind = []
         self.per_node.error = torch.zeros_like(ctx.params) if self.compress else None
+
+    def traffic_key(self, ctx: Context) -> Hashable:
+        return None if ctx.plan.outages else bool(self.rounds.ended(ctx))
 
     def __call__(self, ctx: Context) -> None:
         if not (number := self.rounds.ended(ctx)) or not (present := ctx.present(number)):

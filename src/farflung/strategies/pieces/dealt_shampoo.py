@@ -42,12 +42,16 @@ class DealtShampoo:
         sizes = [[block.size for block in hand] for hand in active]
         messages = ctx.threads.map(lambda hand: self._message(ctx, hand, active[hand]), list(self._parts))
         received = ctx.comm.gather_in_groups(dict(zip(self._parts, messages, strict=True)), list(map(sum, sizes)))
+        if ctx.params.is_meta:
+            return
         # A block's owner takes the message too, rounding and all, so that the nodes stay identical.
         for hand, lengths, message in zip(active, sizes, received, strict=True):
             for block, values in zip(hand, message.split(lengths), strict=True):
                 block.write(values.view(block.shape), add=self._as_updates)
 
     def _message(self, ctx: Context, hand: int, blocks: list[Block]) -> Tensor:
+        if ctx.params.is_meta:  # A plan has no values to decompose.
+            return ctx.params.new_empty(sum(block.size for block in blocks), dtype=self._dtype)
         updates = dict(self._parts[hand].updates())
         values = [
             updates[block] if self._as_updates else block.of(block.parameter) + updates[block] for block in blocks

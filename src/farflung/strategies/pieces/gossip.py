@@ -1,5 +1,6 @@
 """Gossip: each node mixes with its neighbours only."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -46,6 +47,9 @@ class Mix(Stage):
         else:
             self.graph = topologies.make_graph(self.topology, self.weights, ctx.num_nodes)
             ctx.findings["spectral_gap"] = topologies.spectral_gap(self.graph, ctx.num_nodes)
+
+    def traffic_key(self, ctx: Context) -> Hashable:
+        return None if self.graph is None or ctx.plan.outages else ()
 
     def __call__(self, ctx: Context) -> None:
         self.mix_(ctx, ctx.params, ctx.step)

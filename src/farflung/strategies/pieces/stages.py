@@ -1,6 +1,7 @@
 """The stages that many strategies share."""
 
 import math
+from collections.abc import Hashable
 
 import torch
 
@@ -16,6 +17,9 @@ class Clip(Stage):
 
     def __init__(self, per_root_of_nodes: bool = False) -> None:
         self.per_root_of_nodes = per_root_of_nodes
+
+    def traffic_key(self, ctx: Context) -> Hashable:
+        return ()
 
     def __call__(self, ctx: Context) -> None:
         if ctx.plan.clip_norm is None:
@@ -42,6 +46,9 @@ class MeanGradients(Stage):
     """Every node takes the mean gradient, weighted by label counts as one large batch would be."""
 
     elementwise = True
+
+    def traffic_key(self, ctx: Context) -> Hashable:
+        return ()
 
     def __call__(self, ctx: Context) -> None:
         # Shampoo's roots amplify rounding, so for it the sum must not depend on the layout.

@@ -34,7 +34,7 @@ def save(state: RunState, folder: RunFolder, team: Team, record: dict[str, Any])
             common[WEIGHTS] = draft.checksum(WEIGHTS)
             draft.write_manifest({"step": state.step, **record, "files": files | common})
             with writing(final.path):
-                folder.flush_metrics()
+                folder.flush_logs()
                 flush(draft.path)
                 draft.path.rename(final.path)
                 flush(folder.checkpoints)

@@ -1,0 +1,130 @@
+"""Simulated time. The nodes move in lock step: each step takes the slowest one's compute, and then its rounds."""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Callable
+
+from farflung.comm.rounds import Round, Traffic, Wait
+from farflung.network.links import Cost, Network
+
+
+@dataclasses.dataclass(frozen=True)
+class Clock:
+    """A run's course in time.
+
+    Attributes:
+        pace: the slowest node's compute time for a step.
+        compute: the mean over the nodes of that time.
+        stalled: for each step in `stalls_at`, the seconds that all have waited for the network until its end.
+        peak_rate: the bytes per second that the busiest node would need in its busiest step, for its messages to
+            take no longer than the steps' compute: one step's, or for a message in the background, all that it has.
+    """
+
+    steps: int
+    pace: float
+    compute: float
+    stalls_at: list[int]
+    stalled: list[float]
+    peak_rate: float
+
+    def at(self, step: int) -> float:
+        index = bisect.bisect_right(self.stalls_at, step)
+        return step * self.pace + (self.stalled[index - 1] if index else 0.0)
+
+    @property
+    def seconds(self) -> float:
+        return self.at(self.steps)
+
+    @property
+    def utilization(self) -> float:
+        return self.steps * self.compute / self.seconds if self.seconds else 1.0
+
+    def summary(self) -> dict[str, float]:
+        return {
+            "simulated_seconds": self.seconds,
+            "waiting_seconds": self.seconds * (1 - self.utilization),
+            "utilization": self.utilization,
+            "peak_bytes_per_second": self.peak_rate,
+        }
+
+
+def run_clock(traffic: Traffic, steps: int, network: Network, step_seconds: float) -> Clock:
+    traffic = {step: events for step, events in traffic.items() if step <= steps}
+    pace, compute = (step_seconds * float(factor) for factor in (network.slowdown.max(), network.slowdown.mean()))
+    costs = _costs(traffic, network)
+    return Clock(steps, pace, compute, list(traffic), _stalls(traffic, costs, pace), _peak(traffic, costs) / pace)
+
+
+def least_bandwidth(
+    traffic: Traffic, steps: int, network: Network, step_seconds: float, utilization: float
+) -> float | None:
+    """The least rate that, on every link, reaches this utilization. None if latency or slow nodes rule it out."""
+    pace, costs = step_seconds * network.slowdown.max(), _costs(traffic, network)
+    allowed = steps * (step_seconds * network.slowdown.mean() / utilization - pace)
+    rounds = [
+        (costs[event], event.ticket) for events in traffic.values() for event in events if isinstance(event, Round)
+    ]
+    if all(ticket is None for _, ticket in rounds):
+        spare = allowed - sum(cost.latency for cost, _ in rounds)
+        return float(sum(cost.busiest for cost, _ in rounds) / spare) if spare > 0 else None
+
+    def suffices(rate: float) -> bool:
+        uniform = {sent: cost._replace(transfer=cost.busiest / rate) for sent, cost in costs.items()}
+        return bool(_stalls(traffic, uniform, pace)[-1] <= allowed)
+
+    return _least(suffices) if suffices(math.inf) else None
+
+
+def _least(suffices: Callable[[float], bool]) -> float:
+    low, high = 1e-6, 1e24
+    while high > 1.0001 * low:
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if suffices(middle) else (middle, high)
+    return high
+
+
+def _costs(traffic: Traffic, network: Network) -> dict[Round, Cost]:
+    return {
+        event: network.cost(event) for events in {*traffic.values()} for event in events if isinstance(event, Round)
+    }
+
+
+def _stalls(traffic: Traffic, costs: dict[Round, Cost], pace: float) -> list[float]:
+    """Rounds queue for the links. One in the background holds nobody up until its result is awaited."""
+    totals, stalled, links_free, arrivals = [], 0.0, 0.0, dict[tuple[int, int], float]()
+    for step, events in traffic.items():
+        now = step * pace + stalled
+        for event in events:
+            if isinstance(event, Wait):
+                now = max(now, arrivals.pop((step - event.steps_ago, event.ticket), now))
+                continue
+            transfer, latency, _ = costs[event]
+            links_free = max(now, links_free) + transfer
+            if event.ticket is None:
+                now = links_free + latency
+            else:
+                arrivals[step, event.ticket] = links_free + latency
+        totals.append(stalled := now - step * pace)
+    return totals
+
+
+def _peak(traffic: Traffic, costs: dict[Round, Cost]) -> float:
+    """The most bytes that fall to one step."""
+    spans = {
+        (step - event.steps_ago, event.ticket): event.steps_ago
+        for step, events in traffic.items()
+        for event in events
+        if isinstance(event, Wait)
+    }
+    usual, changes = max(spans.values(), default=1), dict[int, float]()  # The last may never have been awaited.
+    for step, events in traffic.items():
+        for event in events:
+            if isinstance(event, Round):
+                span = 1 if event.ticket is None else spans.get((step, event.ticket), usual)
+                for at, sign in ((step, 1), (step + span, -1)):
+                    changes[at] = changes.get(at, 0.0) + sign * costs[event].busiest / span
+    level = peak = 0.0
+    for step in sorted(changes):
+        peak = max(peak, level := level + changes[step])
+    return peak

@@ -1,0 +1,106 @@
+"""Runs as a report sees them. A folder is read as plain data, and nothing that it names is imported or opened."""
+
+import contextlib
+import dataclasses
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from farflung.errors import BadInputError
+from farflung.training.execute import Trained
+from farflung.training.files import read_records
+from farflung.training.folder import CONFIG, FORMAT_VERSION, METRICS, PARTITION, SUMMARY, TRAFFIC
+from farflung.training.progress import printable
+from farflung.training.traffic_file import TrafficRecord, read_traffic
+from farflung.yaml_files import read_mapping
+
+MOST_RUNS = 1000
+_MOST_JSON_BYTES = 100_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """`rows` hold the finite numbers of `metrics.jsonl`. `summary` is empty until the run has finished."""
+
+    name: str
+    settings: dict[str, Any]
+    rows: list[dict[str, float]]
+    summary: dict[str, Any] = dataclasses.field(default_factory=dict)
+    record: TrafficRecord | None = None
+    class_counts: list[list[float]] | None = None
+    failure: str | None = None
+
+    @property
+    def steps(self) -> int:
+        return int(self.latest("step") or 0)
+
+    def series(self, key: str) -> dict[int, float]:
+        return {int(row["step"]): row[key] for row in self.rows if key in row}
+
+    def latest(self, key: str) -> float | None:
+        return next((row[key] for row in reversed(self.rows) if key in row), None)
+
+
+def find_runs(paths: Iterable[Path]) -> list[Run]:
+    """Each path is a run folder, or a folder of them."""
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        inside = [path] if (path / CONFIG).is_file() else sorted(found.parent for found in path.glob(f"*/{CONFIG}"))
+        if not inside:
+            raise BadInputError(f"{path} is no run folder and holds none. Give a folder that --out named.")
+        folders |= {folder.resolve(): folder for folder in inside}
+    if len(folders) > MOST_RUNS:
+        raise BadInputError(f"A report takes at most {MOST_RUNS:,} runs, not {len(folders):,}. Name fewer.")
+    depth = 1
+    while len({folder.parts[-depth:] for folder in folders}) < len(folders):
+        depth += 1
+    return [read_run(folder, "/".join(resolved.parts[-depth:])) for resolved, folder in folders.items()]
+
+
+def read_run(folder: Path, name: str) -> Run:
+    settings = read_mapping(folder / CONFIG, "run's settings")
+    if (version := settings.pop("format_version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
+        raise BadInputError(f"{folder} has format {version}, which needs a newer farflung.")
+    counts = _read_json(folder / PARTITION).get("class_counts")
+    return Run(
+        printable(name),
+        {key: None if value == "null" else value for key, value in settings.items()},
+        _numbers(read_records(folder / METRICS)),
+        _read_json(folder / SUMMARY),
+        read_traffic(folder / TRAFFIC),
+        counts if _is_matrix(counts) else None,
+    )
+
+
+def run_in_memory(trained: Trained, out: Path | None) -> Run:
+    """A resumed run has its earlier rows only in its folder."""
+    rows = _numbers(read_records(out / METRICS)) if out else []
+    name = printable(out.name if out else str(trained.settings.get("strategy")))
+    return Run(name, trained.settings, rows or _numbers(trained.rows), trained.summary, trained.traffic)
+
+
+def is_number(value: object) -> bool:
+    return (
+        isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e100 and not math.isnan(value)
+    )
+
+
+def _numbers(rows: Iterable[dict[str, Any]]) -> list[dict[str, float]]:
+    numbers = ({key: value for key, value in row.items() if is_number(value)} for row in rows)
+    return [row for row in numbers if row.get("step", -1) >= 0]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        if path.is_file() and path.stat().st_size <= _MOST_JSON_BYTES:
+            content = json.loads(path.read_bytes())
+            return content if isinstance(content, dict) else {}
+    return {}
+
+
+def _is_matrix(rows: Any) -> bool:
+    if not (isinstance(rows, list) and rows and all(isinstance(row, list) and row for row in rows)):
+        return False
+    return len(set(map(len, rows))) == 1 and all(is_number(value) for row in rows for value in row)

@@ -1,0 +1,44 @@
+"""Records a run's rounds, and prices them if the run was given a network."""
+
+from typing import Any
+
+from farflung.comm.ledger import Ledger
+from farflung.comm.rounds import Events
+from farflung.network.clock import run_clock
+from farflung.network.descriptions import Pricing
+from farflung.training.folder import TRAFFIC, RunFolder
+from farflung.training.traffic_file import TrafficLines, TrafficRecord, read_traffic
+
+
+class Meter:
+    """`record` holds the rounds only if they are to be priced. The run folder gets them in any case."""
+
+    def __init__(self, pricing: Pricing, ledger: Ledger, weight_bytes: int, folder: RunFolder | None) -> None:
+        self._pricing, self._ledger, self._folder = pricing, ledger, folder
+        self._lines = TrafficLines() if folder and folder.keeper else None
+        self._alike: dict[Events, Events] = {}
+        self.record = TrafficRecord(ledger.num_nodes, weight_bytes)
+
+    def start(self, done: int) -> None:
+        if self._lines and not done:
+            self._lines.begin(self.record)
+        if self._folder and done and self._pricing.names_links:
+            self.record = read_traffic(self._folder.path / TRAFFIC) or self.record
+
+    def count(self, step: int, events: Events) -> None:
+        if events and self._lines:
+            self._lines.add(step, events)
+        if events and self._pricing.names_links:
+            self.record.traffic[step] = self._alike.setdefault(events, events)
+
+    def flush(self) -> None:
+        if self._folder and self._lines:
+            self._folder.append_traffic(self._lines.take())
+
+    def summary(self, steps: int, measured_step_seconds: float) -> dict[str, Any]:
+        """Nothing without a network, or if the folder lacks the rounds from before a resume."""
+        if not (self._pricing.names_links and self.record.covers(steps, self._ledger.per_node())):
+            return {}
+        network = self._pricing.links(self.record.num_nodes)
+        clock = run_clock(self.record.traffic, steps, network, self._pricing.step_seconds() or measured_step_seconds)
+        return {"network": network.description, **clock.summary()}
