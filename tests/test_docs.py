@@ -33,7 +33,7 @@ def has_examples(page):
 
 def shortened(arguments):
     """A later option wins, so these cut the run short and give it data that is there."""
-    if arguments[0] != "train":
+    if arguments[0] not in ("train", "compare"):
         return arguments
     length = [] if "--epochs" in arguments else ["--max-steps", "3"]
     return [*arguments, *length, *(["--data-dir", str(SAMPLE_DIR)] if "fashion-mnist" in arguments else [])]

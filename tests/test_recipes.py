@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from farflung.cli.main import main
-from farflung.cli.recipes import MOST_BYTES
+from farflung.yaml_files import MOST_BYTES
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

@@ -1,0 +1,128 @@
+format_version: 1
+strategy: fedavg
+strategy.h: 2
+strategy.island_size: 2
+strategy.weighted: false
+strategy.compress: null
+optimizer: adamw
+optimizer.betas:
+- 0.9
+- 0.999
+optimizer.eps: 1.0e-08
+optimizer.weight_decay: 0.01
+optimizer.amsgrad: false
+optimizer.maximize: false
+optimizer.foreach: null
+optimizer.capturable: false
+optimizer.differentiable: false
+optimizer.fused: null
+model: mlp
+data: fashion-mnist-sample
+data_dir: null
+partition: iid
+subset: null
+normalize: null
+image_size: null
+skip_bad_images: false
+augment: none
+randaugment_depth: null
+randaugment_magnitude: null
+mixup: null
+loader_workers: 0
+pin_memory: false
+prefetch: null
+num_nodes: 4
+batch_size: 32
+total_batch_size: null
+micro_batch_size: null
+drop_last: false
+shuffle: true
+max_steps: 6
+epochs: null
+steps_per_epoch: null
+outage_probability: null
+outages: null
+seed: 0
+lr: 0.003
+schedule: cosine
+schedule.floor: 0.0
+schedule_steps: null
+warmup_steps: 0
+warmup_epochs: null
+clip_norm: null
+label_smoothing: 0.0
+param_groups: null
+dtype: float32
+autocast: null
+loss_scale: null
+loss_scale_growth: null
+loss_scale_backoff: null
+loss_scale_interval: null
+loss_scale_retries: null
+init_from: null
+val_interval: 100
+val_epochs: null
+val_at_start: false
+val_batch_size: null
+val_size: 10
+val_split: null
+val_nodes: 16
+bn_batches: null
+target_accuracy: null
+bandwidth: null
+latency: null
+network:
+  format_version: '1'
+  sites:
+    paris:
+      nodes: '2'
+      bandwidth: 10Gbit
+      latency: 0.2ms
+    oregon:
+      nodes: '1'
+    flat:
+      nodes: '1'
+      up: 20Mbit
+      down: 200Mbit
+      slowdown: '1.5'
+  between:
+    bandwidth: 500Mbit
+    latency: 30ms
+  links:
+  - sites:
+    - paris
+    - oregon
+    bandwidth: 1Gbit
+    latency: 140ms
+  slow_nodes:
+    '1': '2'
+step_time: 0.1s
+processes: null
+devices_per_node: 1
+sharding: null
+mesh: null
+device: auto
+backend: null
+timeout: 600.0
+engine: auto
+activation_checkpointing: false
+compile: false
+deterministic: false
+log_interval: 10
+log_nodes: false
+diagnostics_interval: null
+diagnostics_per_layer: false
+export_nodes: false
+snapshot_interval: null
+profile: false
+tensorboard: false
+wandb: null
+wandb_project: null
+wandb_entity: null
+wandb_tags: null
+run_name: null
+checkpoint_interval: null
+checkpoint_epochs: null
+checkpoint_steps: null
+checkpoint_seconds: null
+keep_checkpoints: null
