@@ -15,7 +15,10 @@ from playwright.sync_api import sync_playwright
 
 from farflung.cli.contenders import make_contenders
 from farflung.cli.main import main
+from farflung.network.descriptions import Pricing
+from farflung.report.comparison import compare_runs
 from farflung.report.curves import pareto_front
+from farflung.report.runs import find_runs
 
 SMALL = ["--model", "mlp", "--max-steps", "12", "--val-interval", "4", "--val-size", "100", "--val-nodes", "0"]
 NETWORK = ["--bandwidth", "10Mbit", "--step-time", "0.5s"]
@@ -88,8 +91,28 @@ def test_a_second_call_skips_what_is_finished_and_resumes_what_is_not(compared, 
     assert before == {path: path.stat().st_mtime_ns for path in out.glob("ddp*/*")}
     assert (broken / "model.safetensors").read_bytes() == weights
     assert float(read_table(out / "report.csv")["ddp"]["waiting_seconds"]) == pytest.approx(18 * 4 * 101_770 / 125e6)
-    assert main([*command, "--out", str(out), "--batch-size", "8"]) == 2
-    assert "batch_size is 32 in that run but 8 now" in capsys.readouterr().err
+    assert main([*command, "--out", str(out), "--max-steps", "20"]) == 2
+    assert "was run with max_steps 12, and now that is 20" in capsys.readouterr().err
+
+
+def test_a_recipes_options_are_checked_and_give_way_to_what_is_typed(workdir, refusal):
+    def labels(**typed):
+        return [contender.label for contender in make_contenders({"config": "r.yaml", **typed})]
+
+    Path("r.yaml").write_text("strategies: [{name: diloco, h: 5}, {name: sparta, p: 0.1}]\ngrid: {strategy.delay: [1]}")
+    assert labels(strategies=["DiLoCo"]) == ["diloco h=5"]
+    assert labels(grid="{strategy.h: [2, 4]}") == ["diloco h=2", "diloco h=4", "sparta p=0.1 delay=1"]
+    Path("r.yaml").write_text("strategy: diloco\nlr: 0.001")
+    both = make_contenders({"config": "r.yaml", "strategies": ["ddp", "dgc"]})
+    assert [contender.options.lr for contender in both] == [0.001, None]
+    Path("r.yaml").write_text("strategy: diloco\nstrategy.hh: 5")
+    assert "Did you mean strategy.h?" in refusal("compare", "--config", "r.yaml")
+
+
+def test_a_report_changes_only_what_is_typed_and_knows_what_failed(compared):
+    comparison = compare_runs(find_runs([compared[0]]), Pricing(latency="1ms"))
+    assert comparison.notes[0] == "Times are simulated for 10 Mbit/s per node, 1 ms latency. A run's step time is 0.5s."
+    assert [group.status for group in comparison.groups].count("failed") == 1
 
 
 def test_an_option_goes_to_the_strategies_that_take_it():

@@ -40,6 +40,16 @@ class EveryOther(farflung.Strategy):
             ctx.params[:, mask] = ctx.comm.mean(ctx.params[:, mask].half()).float()
 
 
+def tied():
+    first, second = torch.nn.Linear(9, 9, bias=False), torch.nn.Linear(9, 9, bias=False)
+    first.weight = second.weight = torch.nn.Parameter(torch.zeros(9, 9))
+    return torch.nn.Sequential(first, second)
+
+
+def moved():
+    return tied().to("cpu")
+
+
 class WhenFar(EveryOther):
     def share(self, ctx):
         if ctx.comm.total(ctx.grads.norm()).item() > 1:
@@ -106,6 +116,11 @@ def test_models_of_other_libraries_are_not_allocated(plan):
     assert row["bytes_sent_per_node_per_step"] == 4 * 25_557_032
 
 
+@pytest.mark.parametrize("model", ["own.tied", "own.moved"])
+def test_a_shared_weight_counts_once_however_the_model_is_built(model, plan):
+    assert plan(f"ddp --model {model} --num-nodes 2")[0]["bytes_sent_per_node_per_step"] == 4 * 81
+
+
 def test_the_table_says_what_it_assumes_and_what_it_cannot_tell(plan, capsys):
     assert main(["plan", "ddp", "own.WhenFar", "diloco", "--strategy.h", "10", "--network", "home-broadband"]) == 0
     text = capsys.readouterr().out
@@ -125,6 +140,7 @@ def test_the_table_says_what_it_assumes_and_what_it_cannot_tell(plan, capsys):
         ("--params 7B", "There is no option --params"),
         ("ddp demo --strategy.h 5", "None of these strategies takes strategy.h"),
         ("--max-steps 2000000", "at most 1,000,000 steps"),
+        ("--out here", "does not apply to plan"),
         ("own.WhenFar", "reads the values"),
     ],
 )

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import time
 from pathlib import Path
 from typing import Any
@@ -14,16 +13,16 @@ from farflung.errors import BadInputError, Interrupted, RunFailedError
 from farflung.network.descriptions import DEFAULT_PRESET, Pricing
 from farflung.report.comparison import compare_runs
 from farflung.report.runs import Run, read_run
+from farflung.training.agreement import MAY_CHANGE_ON_RESUME
 from farflung.training.course import DEFAULT_STEPS
 from farflung.training.execute import execute
-from farflung.training.files import write_text
-from farflung.training.folder import CONFIG, SUMMARY, RunFolder
+from farflung.training.files import read_json, to_json, write_text, writing
+from farflung.training.folder import ASKED, CONFIG, FORMAT_VERSION, SUMMARY, RunFolder
 from farflung.training.launcher import Workers
 from farflung.training.options import Options
 from farflung.training.progress import printable
 from farflung.training.spread import choose_spread
 
-_ASKED = ".asked.json"
 _ONLY_FOR_THE_TABLE = ("bandwidth", "latency", "network", "step_time", "target_accuracy")
 
 
@@ -42,8 +41,9 @@ def compare(typed: dict[str, Any], default_out: Path) -> bool:
     if RunFolder(out).holds_a_run():
         raise BadInputError(f"{out} holds a single run. Give compare a folder of its own.")
     spreads = [choose_spread(contender.options, None) for contender in contenders]
-    for spread in spreads:
+    for contender, spread in zip(contenders, spreads, strict=True):
         pricing.links(spread.num_nodes)
+        _require_same_request(contender, out / contender.folder_name)
 
     runs: list[Run] = []
     with contextlib.ExitStack() as exits:
@@ -54,45 +54,67 @@ def compare(typed: dict[str, Any], default_out: Path) -> bool:
             heading = f"[{number}/{len(contenders)}] {contender.folder_name}"
             runs.append(_run(contender, out / contender.folder_name, pricing, workers[spread.processes], heading))
     print()
-    publish(compare_runs(runs, pricing, first.target_accuracy), out / REPORT)
+    publish(compare_runs(runs, pricing, first.target_accuracy, inherit=False), out / REPORT)
     if all(run.failure for run in runs):
         raise RunFailedError("Every run failed.")
     accuracies = [accuracy for run in runs for accuracy in run.series("val_accuracy").values()]
     return max(accuracies, default=0) >= (first.target_accuracy or 0)
 
 
-def _run(contender: Contender, folder: Path, pricing: Pricing, workers: Workers, heading: str) -> Run:
-    def say(outcome: str) -> None:
-        if contender.options.progress:
-            print(printable(f"{heading}: {outcome}"), flush=True)
-
-    kept = {
+def _asked(contender: Contender) -> dict[str, Any]:
+    return {
         key: value for key, value in contender.settings.items() if key not in (*_ONLY_FOR_THE_TABLE, "out", "progress")
     }
-    asked, began, failure = json.dumps(kept, sort_keys=True), time.time(), None
-    if (
-        (folder / SUMMARY).is_file()
-        and (folder / _ASKED).is_file()
-        and (folder / _ASKED).read_bytes() == asked.encode()
-    ):
+
+
+def _require_same_request(contender: Contender, folder: Path) -> None:
+    """A run that was made longer would keep its old schedule, and so be no match for the others."""
+    before, now = read_json(folder / ASKED).get("options"), _asked(contender)
+    if isinstance(before, dict) and RunFolder(folder).holds_a_run():
+        for key in sorted(
+            (before.keys() | now.keys()) - {*MAY_CHANGE_ON_RESUME} | {"max_steps", "epochs", "schedule_steps"}
+        ):
+            if before.get(key) != now.get(key):
+                raise BadInputError(
+                    f"{folder} was run with {key} {before.get(key, 'at its default')}, and now that is "
+                    f"{now.get(key, 'at its default')}. Choose another --out, or delete that folder."
+                )
+
+
+def _run(contender: Contender, folder: Path, pricing: Pricing, workers: Workers, heading: str) -> Run:
+    def note(outcome: str | None, failure: str | None = None) -> None:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        write_text(
+            folder / ASKED,
+            to_json({"format_version": FORMAT_VERSION, "options": _asked(contender), "failure": failure}),
+        )
+        say(outcome)
+
+    def say(outcome: str | None) -> None:
+        if outcome and contender.options.progress:
+            print(printable(f"{heading}: {outcome}"), flush=True)
+
+    before, began = read_json(folder / ASKED).get("options"), time.time()
+    if (folder / SUMMARY).is_file() and before == _asked(contender):
         say("finished before")
         return read_run(folder, folder.name)
+    if not RunFolder(folder).holds_a_run():
+        note(None)
     try:
         summary = execute(_for_its_folder(contender.options, folder, pricing), began, workers, brief=True).summary
     except RunFailedError as error:
-        say(f"failed. {(failure := str(error))}")
+        note(f"failed. {error}", str(error))
+        if not (folder / CONFIG).is_file():
+            return Run(folder.name, {"seed": contender.seed}, [], failure=str(error))
     except Interrupted:
         raise Interrupted(f"Stopped in {folder}. Repeat the command with --out {folder.parent} to go on.") from None
     except BadInputError as error:
         raise BadInputError(f"{folder.name}: {error}") from None
     else:
-        write_text(folder / _ASKED, asked)
         accuracy = "done" if summary["val_accuracy"] is None else f"accuracy {summary['val_accuracy']:.1%}"
-        say(f"{accuracy} in {time.time() - began:,.0f} s")
-    run = (
-        read_run(folder, folder.name) if (folder / CONFIG).is_file() else Run(folder.name, {"seed": contender.seed}, [])
-    )
-    return dataclasses.replace(run, failure=failure, summary={} if failure else run.summary)
+        note(f"{accuracy} in {time.time() - began:,.0f} s")
+    return read_run(folder, folder.name)
 
 
 def _for_its_folder(options: Options, folder: Path, pricing: Pricing) -> Options:

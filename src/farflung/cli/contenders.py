@@ -17,8 +17,6 @@ from farflung.strategies.catalog import STRATEGIES, make_strategy
 from farflung.training.options import Options
 from farflung.validation import CountOrZero, checked
 
-_OWN_KEYS = ("strategies", "seeds", "grid")
-
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
@@ -37,50 +35,82 @@ class Contender:
         return name if self.seed is None else f"{name}-seed-{self.seed}"
 
 
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    """A recipe's or a command line's strategies, its grid, which holds the seeds, and its other options."""
+
+    entries: list[dict[str, Any]]
+    grid: dict[str, list[Any]]
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> "_Request":
+        options = {key: value for key, value in values.items() if key not in ("strategies", "seeds", "grid", "config")}
+        grid = _grid(values.get("grid", {}), values.get("seeds"))
+        entries = checked("strategies", values.get("strategies", []), list[Any]) + grid.pop("strategy", [])
+        return cls(list(map(_entry, entries)), grid, options)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {key: value for key, value in (self.options | self.grid).items() if key != "strategy"}
+
+
 def make_contenders(typed: dict[str, Any], by_default: Sequence[str] = ()) -> list[Contender]:
     """An option goes to the strategies that take it, and is an error only if none does."""
-    typed, config = dict(typed), typed.get("config")
-    recipe = None if config is None else find_recipe(typed.pop("config"))
-    stored = read_recipe(recipe) if recipe else {}
-    own = [{key: values.pop(key) for key in _OWN_KEYS if key in values} for values in (stored, typed)]
-    grid = _grid(own[0].get("grid", {}), own[0].get("seeds"))
-    grid = {key: values for key, values in grid.items() if key not in typed} | _grid(
-        own[1].get("grid", {}), own[1].get("seeds")
-    )
-    for key in sorted(grid.keys() & typed.keys()):
+    recipe = find_recipe(typed["config"]) if "config" in typed else None
+    stored, asked = _Request.of(read_recipe(recipe) if recipe else {}), _Request.of(typed)
+    for key in sorted(asked.grid.keys() & asked.options.keys()):
         raise BadInputError(f"{key} is given both alone and as several values. Keep one of them.")
-    entries = [*own[1].get("strategies", []), *([typed.pop("strategy")] if "strategy" in typed else [])]
-    in_recipe = checked("strategies", own[0].get("strategies", []), list[Any]) + grid.pop("strategy", [])
-    entries = entries or in_recipe or ([stored["strategy"]] if "strategy" in stored else list(by_default))
-    if not entries:
-        raise BadInputError("Name the strategies to compare, as in: farflung compare ddp diloco sparta")
+    entries = _entries(asked, stored, by_default)
+    _require_takers(asked.given, entries)
+    _require_takers(stored.given, [*entries, *stored.entries, *_lone_entry(stored)])
+    grid = {key: values for key, values in stored.grid.items() if key not in asked.given} | asked.grid
     if len(entries) * math.prod(map(len, grid.values())) > MOST_RUNS:
         raise BadInputError(f"The strategies, grid and seeds make more than {MOST_RUNS:,} runs. Compare fewer.")
 
     contenders: dict[tuple[str, str | None], Contender] = {}
-    taken: set[str] = set()
-    for entry, values in itertools.product(map(_entry, entries), itertools.product(*grid.values())):
-        point = {key: value for key, value in zip(grid, values, strict=True) if key not in entry}
-        entry = {key: value for key, value in entry.items() if key not in typed}
-        chosen = {
-            key: value for key, value in (point | entry | typed).items() if _applies(key, value, entry["strategy"])
-        }
-        taken |= {key for key in (*grid, *typed) if _applies(key, "", entry["strategy"])}
-        base = {key: value for key, value in stored.items() if _applies(key, value, entry["strategy"])}
-        taken |= base.keys()
-        apart = {key: chosen[key] for key in (*entry, *point) if key in chosen and key not in ("strategy", "seed")}
-        label = " ".join([STRATEGIES.find(entry["strategy"])[0], *(f"{_short(k)}={v}" for k, v in apart.items())])
-        if (label, seed := point.get("seed")) not in contenders:
-            settings = merged(chosen | entry if len(entry) > 1 else chosen, base, recipe)
+    for entry, values in itertools.product(entries, itertools.product(*grid.values())):
+        own, name = {key: value for key, value in entry.items() if key not in asked.given}, entry["strategy"]
+        apart = own | _applying({key: value for key, value in zip(grid, values, strict=True) if key not in own}, name)
+        parts = [f"{key.removeprefix('strategy.')}={apart[key]}" for key in apart if key not in ("strategy", "seed")]
+        label, seed = " ".join([STRATEGIES.find(name)[0], *parts]), apart.get("seed")
+        if (label, seed) not in contenders:
+            settings = merged(_applying(asked.options, name) | apart, _applying(stored.options, name), recipe)
             contenders[label, seed] = Contender(label, seed, settings, checked_options(settings))
             make_strategy(contenders[label, seed].options.strategy)
-    from_recipe = stored if in_recipe and "strategy" not in stored and entries is in_recipe else {}
-    for key in sorted({*grid, *typed, *from_recipe} - taken):
-        first = next(iter(contenders.values()))
-        if key.startswith("strategy.") and len(entries) == 1:
-            STRATEGIES.check(first.settings["strategy"], {key.split(".")[1]: None})
-        raise BadInputError(_nobody_takes(key))
     return list(contenders.values())
+
+
+def _entries(asked: _Request, stored: _Request, by_default: Sequence[str]) -> list[dict[str, Any]]:
+    """A strategy that is typed keeps the options that the recipe's entries of that name give it."""
+    entries = []
+    for entry in [*asked.entries, *_lone_entry(asked)]:
+        name = STRATEGIES.find(entry["strategy"])[0]
+        entries += [other | entry for other in stored.entries if STRATEGIES.find(other["strategy"])[0] == name] or [
+            entry
+        ]
+    if not (entries := entries or stored.entries or _lone_entry(stored) or list(map(_entry, by_default))):
+        raise BadInputError("Name the strategies to compare, as in: farflung compare ddp diloco sparta")
+    return entries
+
+
+def _lone_entry(request: _Request) -> list[dict[str, Any]]:
+    return [_entry(request.options["strategy"])] if "strategy" in request.options else []
+
+
+def _applying(options: dict[str, Any], strategy: str) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if _applies(key, strategy)}
+
+
+def _require_takers(options: dict[str, Any], entries: list[dict[str, Any]]) -> None:
+    for key, value in options.items():
+        if is_null(value) or any(_applies(key, entry["strategy"]) for entry in entries):
+            continue
+        if takers := [name for name in STRATEGIES.entries if _applies(key, name)]:
+            raise BadInputError(f"None of these strategies takes {key}. It applies to {', '.join(takers)}.")
+        kinds = [*STRATEGIES.entries.values(), *(STRATEGIES.find(entry["strategy"])[1] for entry in entries)]
+        known = {f"strategy.{name}" for kind in kinds for name in STRATEGIES.parameters(kind)}
+        raise BadInputError(f"No strategy has an option {key}. {suggestion(key, known, 'See farflung train --help.')}")
 
 
 def _grid(grid: Any, seeds: Any) -> dict[str, list[Any]]:
@@ -106,22 +136,10 @@ def _entry(entry: Any) -> dict[str, Any]:
     return {"strategy": name, **{f"strategy.{key}" if key.split(".")[0] in own else key: v for key, v in given.items()}}
 
 
-def _applies(key: str, value: Any, strategy: str) -> bool:
+def _applies(key: str, strategy: str) -> bool:
     kind, (root, _, option) = STRATEGIES.find(strategy)[1], key.partition(".")
     if root == "strategy" and option:
         return option.split(".")[0] in STRATEGIES.parameters(kind)
-    if root in ("optimizer", "param_groups") and not is_null(value):
+    if root in ("optimizer", "param_groups"):
         return not getattr(kind, "own_update", False)
     return root not in ("outages", "outage_probability") or getattr(kind, "survives_outages", False)
-
-
-def _nobody_takes(key: str) -> str:
-    takers = [name for name in STRATEGIES.entries if _applies(key, "", name)]
-    if not takers:
-        known = {f"strategy.{name}" for entry in STRATEGIES.entries.values() for name in STRATEGIES.parameters(entry)}
-        return f"No strategy has an option {key}. {suggestion(key, known, 'See farflung train --help.')}"
-    return f"None of these strategies takes {key}. It applies to {', '.join(takers)}."
-
-
-def _short(key: str) -> str:
-    return key.removeprefix("strategy.")

@@ -114,8 +114,8 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str, arguments: Seq
     if command in ("compare", "plan"):
         parser.add_argument("strategies", metavar="STRATEGY", nargs="*", help="names or import paths")
         parser.add_argument("--grid", metavar="TEXT", help="values to try, such as '{strategy.h: [20, 100]}'")
-    if command == "compare":
-        parser.add_argument("--seeds", metavar="N", nargs="+", action=_Joined, help="repeat each run with these seeds")
+        meaning = "repeat each run with these seeds" if command == "compare" else argparse.SUPPRESS
+        parser.add_argument("--seeds", metavar="N", nargs="+", action=_Joined, help=meaning)
     if command == "plan":
         parser.add_argument("--parameters", metavar="COUNT", help="in place of a model, its size, such as 70B")
         parser.add_argument("--json", action="store_true", help="print only JSON to standard output")

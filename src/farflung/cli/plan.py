@@ -27,6 +27,8 @@ _CAVEAT = "This predicts cost, not accuracy: a strategy that sends less may lear
 def plan(typed: dict[str, Any]) -> None:
     as_json = checked("--json", typed.pop("json", False), bool)
     parameters = parse_parameters(typed.pop("parameters")) if "parameters" in typed else None
+    for name in sorted(typed.keys() & {"out", "resume", "from_step", "init_from", "seeds", "target_accuracy"}):
+        raise BadInputError(f"{name} does not apply to plan, which trains and writes nothing. Leave it out.")
     if parameters and any(key.partition(".")[0] == "model" for key in typed):
         raise BadInputError("--model and --parameters both say what is trained. Give one of them.")
     with (
@@ -65,12 +67,12 @@ def _forecasts(contenders: list[Contender], parameters: int | None) -> tuple[lis
             continue
         pace = format_seconds(step_seconds) + ("" if pricing.step_time else " (assumed; set --step-time)")
         premises.append(
-            f"For {subject.name} of {subject.parameters:,} parameters on {num_nodes:,} nodes, over "
-            f"{forecasts[-1].steps:,} steps of {pace} of compute, on {network.description}."
+            f"For {subject.name} of {subject.parameters:,} parameters on {num_nodes:,} node{'s' * (num_nodes > 1)}, "
+            f"over {forecasts[-1].steps:,} steps of {pace} of compute, on {network.description}."
         )
     if not forecasts:
         raise next(iter(problems.values()))
-    notes = [*dict.fromkeys(premises), "Memory leaves out activations."]
+    notes = [*dict.fromkeys(premises), "Memory is that of all of a node's devices, without activations."]
     if any(each.least_bytes_per_second is None for each in forecasts):
         notes.append("Where no bandwidth is enough, latency or slow nodes alone cost too much.")
     return forecasts, [*notes, *(f"Not planned: {label}. {error}" for label, error in problems.items()), _CAVEAT]

@@ -1,5 +1,6 @@
 """Merges a recipe with the command line, and turns the result into options."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -73,7 +74,11 @@ def _not_overridden(stored: dict[str, Any], typed: dict[str, Any]) -> dict[str, 
         dropped.add("data_dir")
     if is_null(typed.get("augment", "")):
         dropped |= {"randaugment_depth", "randaugment_magnitude", "mixup"}
-    if "strategy" in typed and getattr(STRATEGIES.find(typed["strategy"])[1], "own_update", False):
+    if "strategy" in typed and (rule := _own_rule(typed["strategy"])) != _own_rule(
+        stored.get("strategy", typed["strategy"])
+    ):
+        dropped.add("lr")  # It was chosen for another kind of update.
+    if "strategy" in typed and rule:
         dropped |= {key for key in stored if key.startswith("optimizer") or key == "param_groups"}
     if is_null(typed.get("sharding", "")) or typed.get("devices_per_node") == "1":
         dropped |= {"devices_per_node", "sharding"}
@@ -92,6 +97,14 @@ def _not_overridden(stored: dict[str, Any], typed: dict[str, Any]) -> dict[str, 
             taken = {} if is_null(typed[kind]) else catalog.parameters(catalog.find(typed[kind])[1])
             dropped |= {key for key in stored if key.startswith(f"{kind}.") and key.split(".")[1] not in taken}
     return {key: value for key, value in stored.items() if key not in dropped}
+
+
+def _own_rule(strategy: Any) -> object:
+    """The strategy's class if it has an update rule of its own."""
+    with contextlib.suppress(BadInputError):
+        kind = STRATEGIES.find(str(strategy))[1]
+        return kind if getattr(kind, "own_update", False) else None
+    return None
 
 
 def _check(values: dict[str, Any], others: dict[str, Any], dashes: bool) -> None:

@@ -7,7 +7,7 @@ import math
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from farflung.errors import BadInputError
@@ -97,22 +97,23 @@ def of_summary(key: str) -> Callable[[Priced], float | None]:
     return lambda member: member.run.summary[key] if is_number(member.run.summary.get(key)) else None
 
 
-def compare_runs(runs: Sequence[Run], typed: Pricing, target: float | None = None) -> Comparison:
-    """The network is the one that was typed, or else the first that a run was given, or else the default preset."""
-    own = [_own_pricing(run) for run in runs]
-    links = typed
-    if not typed.names_links:
-        links = next((pricing for pricing in own if pricing.names_links), Pricing())
-        links = Pricing.of(vars(links) | {"latency": typed.latency or links.latency})
-    elif typed.network is None and typed.latency is None:
-        links = dataclasses.replace(typed, latency=next((pricing.latency for pricing in own if pricing.latency), None))
+def compare_runs(runs: Sequence[Run], typed: Pricing, target: float | None = None, inherit: bool = True) -> Comparison:
+    """With `inherit`, what is not typed comes from the runs: each one's step time, and the first one's network."""
+    own = [_own_pricing(run) if inherit else Pricing() for run in runs]
+    links, stored = typed, next((pricing for pricing in own if pricing.names_links), Pricing())
+    if typed.network is None and not (typed.bandwidth and isinstance(stored.network, Mapping)):
+        links = Pricing.of(vars(stored) | {key: value for key, value in vars(typed).items() if value})
     described, members = [], []
     for run, pricing in zip(runs, own, strict=True):
         step_seconds = typed.step_seconds() or pricing.step_seconds() or run.latest("compute_seconds_per_step") or 0
         clock = None
         if run.record and step_seconds > 0 and run.record.covers(run.steps, run.latest("bytes_sent_per_node") or 0):
-            with contextlib.nullcontext() if typed.names_links else contextlib.suppress(BadInputError):
+            try:
                 network = links.links(run.record.num_nodes)
+            except BadInputError as error:
+                if typed.names_links:
+                    raise BadInputError(f"Cannot price {run.name}. {error}") from None
+            else:
                 clock = run_clock(run.record.traffic, run.steps, network, step_seconds)
                 described.append(network.description)
         members.append(Priced(run, clock))
@@ -120,10 +121,9 @@ def compare_runs(runs: Sequence[Run], typed: Pricing, target: float | None = Non
 
     notes = []
     if described:
-        given = {typed.step_time or pricing.step_time for pricing in own}
-        pace = "each run's own step time" if len(given) > 1 else "the step time that each run measured"
-        pace = f"a step time of {given.pop()}" if len(given) == 1 and None not in given else pace
-        notes.append(f"Times are simulated for {described[0]}, with {pace}.")
+        paces = list(dict.fromkeys(typed.step_time or pricing.step_time or "what it measured" for pricing in own))
+        warning = " These differ, so set --step-time to compare the runs." * (len(paces) > 1)
+        notes.append(f"Times are simulated for {described[0]}. A run's step time is {' or '.join(paces)}.{warning}")
     if unpriced := [member.run.name for member in members if member.clock is None and member.run.rows]:
         notes.append(f"No time for {', '.join(unpriced)}: rounds are missing, or the network has another node count.")
     if any(len(group.counted) > 1 for group in groups):
@@ -149,7 +149,7 @@ def _grouped(members: list[Priced]) -> list[Group]:
     alike = defaultdict(list)
     for member in members:
         settings = {key: value for key, value in member.run.settings.items() if key not in ("seed", *_PRICING)}
-        stem = re.sub(r"[\W_]*(seed[\W_]*)?\d+$", "", member.run.name)
+        stem, settings["numbered"] = re.subn(r"[\W_]*(seed[\W_]*)?\d+$", "", member.run.name)
         by_name_alone = re.search(r"seed[\W_]*\d+$", member.run.name) and not member.run.rows
         alike[stem, None if by_name_alone else json.dumps(settings, sort_keys=True, default=str)].append(member)
     for stem, _ in [key for key in alike if key[1] is None]:  # Runs that failed before they wrote their settings.

@@ -61,7 +61,7 @@ def against_cost(comparison: Comparison, series: Series, label: str) -> Figure |
 
 def dynamics(comparison: Comparison) -> Figure | None:
     wanted = {
-        "consensus distance (RMS, weight units)": logged("consensus_distance"),
+        "consensus distance (L2 norm)": logged("consensus_distance"),
         "H (steps between syncs)": _period,
         "learning rate": logged("lr"),
     }
@@ -72,7 +72,12 @@ def dynamics(comparison: Comparison) -> Figure | None:
         _, ys = _draw(axes, comparison, _steps_of(series), series)
         axes.set(xlabel="step", ylabel=label)
         logarithmic(axes, "x", [])
-        logarithmic(axes, "y", ys if series is _period else [])
+        peaks = [max(series(group.counted[0]).values(), default=0) for group in comparison.groups]
+        if label == "learning rate" and max(peaks) > 8 * min(filter(None, peaks), default=0) > 0:
+            axes.set_yscale("log")
+            axes.set_ylim(min(filter(None, peaks)) / 30, 2 * max(peaks))
+        else:
+            logarithmic(axes, "y", ys if series is _period else [])
     return figure
 
 

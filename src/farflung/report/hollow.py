@@ -1,30 +1,51 @@
 """Tensors that have a shape and no values, so that code can run at any size without memory."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from farflung.errors import BadInputError
 
 META = torch.device("meta")
 _LARGEST_REAL = 2**24
+_LARGEST_BUILT = 2**27
 
 
-@contextlib.contextmanager
-def hollow_parameters() -> Iterator[None]:
-    """Modules built inside get parameters without values. Their other small tensors stay real, as some need."""
+def build_hollow(build: Callable[[], Any]) -> Any:
+    """What `build` gives, with parameters that have no values. Its other small tensors stay real, as some need."""
+    stand_ins, sizes = WeakIdKeyDictionary(), []  # A tied parameter is registered once for each of its places.
 
-    def hollowed(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
-        if parameter is None or parameter.is_meta or nn.parameter.is_lazy(parameter):
-            return None
-        return nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype, device=META), parameter.requires_grad)
+    def hollowed(module: nn.Module, name: str, given: nn.Parameter | None) -> Any:
+        if given is None or nn.parameter.is_lazy(given):
+            return given
+        sizes.append(given.numel())
+        if given.is_meta:
+            return given
+        if given not in stand_ins:
+            stand_ins[given] = nn.Parameter(
+                torch.empty(given.shape, dtype=given.dtype, device=META), given.requires_grad
+            )
+        return stand_ins[given]
 
-    with nn.modules.module.register_module_parameter_registration_hook(hollowed), Hollow():
-        yield
+    try:
+        with nn.modules.module.register_module_parameter_registration_hook(hollowed), Hollow():
+            return build()
+    except RuntimeError as error:
+        if sum(sizes) > _LARGEST_BUILT:
+            raise BadInputError(
+                f"The model cannot be built without its values ({str(error).splitlines()[0][:120]}), and is too "
+                "large to build with them. Give its size with --parameters."
+            ) from None
+    model = build()  # It reads or moves its weights while it is built.
+    for layer in model.modules():
+        layer._parameters.update({name: hollowed(layer, name, given) for name, given in layer._parameters.items()})
+    return model
 
 
 class Hollow(TorchDispatchMode):

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from farflung.network.descriptions import Pricing
 from farflung.report import curves, setups
-from farflung.report.comparison import Comparison, compare_runs
+from farflung.report.comparison import Comparison, Group, Priced, compare_runs
 from farflung.report.runs import Run
 from farflung.report.style import rendered, styled
 from farflung.report.table import as_csv, as_text
@@ -69,8 +69,8 @@ def write_report(comparison: Comparison, path: Path) -> None:
 
 def notebook_view(run: Run) -> str:
     comparison = compare_runs([run], Pricing())
-    if not (run.settings.get("bandwidth") or run.settings.get("network")):
-        comparison = dataclasses.replace(comparison, notes=[], target=None)
+    if "simulated_seconds" not in run.summary:  # Its rounds were not kept.
+        comparison = Comparison([Group(run.name, [Priced(run, None)])], None, [])
     with styled():
         figures = [section for section in _learning(comparison) if section.figure]
         images = [_image(rendered(section.figure, "svg"), section.title) for section in figures if section.figure]

@@ -1,8 +1,6 @@
 """Runs as a report sees them. A folder is read as plain data, and nothing that it names is imported or opened."""
 
-import contextlib
 import dataclasses
-import json
 import math
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,14 +8,13 @@ from typing import Any
 
 from farflung.errors import BadInputError
 from farflung.training.execute import Trained
-from farflung.training.files import read_records
-from farflung.training.folder import CONFIG, FORMAT_VERSION, METRICS, PARTITION, SUMMARY, TRAFFIC
+from farflung.training.files import read_json, read_records
+from farflung.training.folder import ASKED, CONFIG, FORMAT_VERSION, METRICS, PARTITION, SUMMARY, TRAFFIC
 from farflung.training.progress import printable
 from farflung.training.traffic_file import TrafficRecord, read_traffic
 from farflung.yaml_files import read_mapping
 
 MOST_RUNS = 1000
-_MOST_JSON_BYTES = 100_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,14 +60,16 @@ def read_run(folder: Path, name: str) -> Run:
     settings = read_mapping(folder / CONFIG, "run's settings")
     if (version := settings.pop("format_version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
         raise BadInputError(f"{folder} has format {version}, which needs a newer farflung.")
-    counts = _read_json(folder / PARTITION).get("class_counts")
+    counts = read_json(folder / PARTITION).get("class_counts")
+    summary, failure = read_json(folder / SUMMARY), read_json(folder / ASKED).get("failure")
     return Run(
         printable(name),
         {key: None if value == "null" else value for key, value in settings.items()},
         _numbers(read_records(folder / METRICS)),
-        _read_json(folder / SUMMARY),
+        summary,
         read_traffic(folder / TRAFFIC),
         counts if _is_matrix(counts) else None,
+        str(failure) if failure and not summary else None,
     )
 
 
@@ -90,14 +89,6 @@ def is_number(value: object) -> bool:
 def _numbers(rows: Iterable[dict[str, Any]]) -> list[dict[str, float]]:
     numbers = ({key: value for key, value in row.items() if is_number(value)} for row in rows)
     return [row for row in numbers if row.get("step", -1) >= 0]
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    with contextlib.suppress(OSError, ValueError, RecursionError):
-        if path.is_file() and path.stat().st_size <= _MOST_JSON_BYTES:
-            content = json.loads(path.read_bytes())
-            return content if isinstance(content, dict) else {}
-    return {}
 
 
 def _is_matrix(rows: Any) -> bool:

@@ -12,10 +12,10 @@ from torch import nn
 from farflung.errors import BadInputError
 from farflung.models.catalog import MODELS, needs_of
 from farflung.models.needs import Needs
-from farflung.report.hollow import META, hollow_parameters
+from farflung.report.hollow import META, build_hollow
 from farflung.threads import split_evenly
 from farflung.training.datasets import Datasets, open_datasets
-from farflung.training.job import check_weights
+from farflung.training.job import check_weights, checked_module
 from farflung.training.options import Options
 
 MOST_PARAMETERS = 10**13
@@ -57,10 +57,7 @@ def make_subject(options: Options, num_nodes: int, parameters: int | None) -> Su
     else:
         if "pretrained" in choice.parameter_names():
             choice = dataclasses.replace(choice, options=choice.options | {"pretrained": False})
-        with hollow_parameters():
-            name, model = choice.name, choice(**sizes)
-        if not isinstance(model, nn.Module):
-            raise BadInputError(f"The model function gave a {type(model).__name__}. It must give an nn.Module.")
+        name, model = choice.name, checked_module(build_hollow(lambda: choice(**sizes)))
     if options.dtype:
         model.to(getattr(torch, options.dtype))
     check_weights(model)

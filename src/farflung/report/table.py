@@ -25,6 +25,7 @@ def figures_of(group: Group, target: float | None) -> dict[str, Any]:
         "val_accuracy": group.mean(latest("val_accuracy")),
         "val_accuracy_std": group.spread(latest("val_accuracy")),
         "val_loss": group.mean(latest("val_loss")),
+        "train_loss": group.mean(latest("window_loss")),
         "test_accuracy": group.mean(of_summary("test_accuracy")),
         "test_accuracy_std": group.spread(of_summary("test_accuracy")),
         "bytes_sent_per_node": group.mean(latest("bytes_sent_per_node")),
@@ -58,7 +59,9 @@ def as_text(comparison: Comparison) -> list[list[str]]:
         spreads = ["" if row[f"{key}_std"] is None else f" ± {100 * row[f'{key}_std']:.1f}" for row in rows]
         return [mean + spread for mean, spread in zip(shown(key, "{:.1%}".format), spreads, strict=True)]
 
-    unusual = ["" if row["status"] == "finished" else f"{row['status']}, step {row['steps']:,}" for row in rows]
+    unusual = [
+        "" if row["status"] == "finished" else f"{row['status']}, logged to step {row['steps']:,}" for row in rows
+    ]
     reached = [
         "never" if time == NOTHING and None not in (row["simulated_seconds"], row["val_accuracy"]) else time
         for row, time in zip(rows, shown("seconds_to_target", format_seconds), strict=True)
@@ -68,6 +71,7 @@ def as_text(comparison: Comparison) -> list[list[str]]:
         "accuracy": accuracy("val_accuracy"),
         "test accuracy": accuracy("test_accuracy"),
         "loss": shown("val_loss", "{:.4g}".format) if any(row["val_accuracy"] is None for row in rows) else [],
+        "training loss": shown("train_loss", "{:.4g}".format) if all(row["val_loss"] is None for row in rows) else [],
         "sent per node": shown("bytes_sent_per_node", format_bytes),
         "saving against DDP": shown("saving_against_ddp", _times),
         "simulated time": shown("simulated_seconds", format_seconds),

@@ -80,3 +80,12 @@ def read_records(path: Path) -> Iterator[dict[str, Any]]:
             with path.open("rb") as file:
                 while isinstance(record := json.loads(file.readline(_LONGEST_LINE)), dict):
                     yield record
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a file, or nothing if the file is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        if path.is_file() and path.stat().st_size <= _LONGEST_LINE:
+            content = json.loads(path.read_bytes())
+            return content if isinstance(content, dict) else {}
+    return {}

@@ -25,7 +25,7 @@ CONFIG, METRICS, SUMMARY, MODEL, CHECKPOINTS = (
     "model.safetensors",
     "checkpoints",
 )
-PARTITION, TRAFFIC = "partition.json", "traffic.jsonl"
+PARTITION, TRAFFIC, ASKED = "partition.json", "traffic.jsonl", ".asked.json"
 _MOST_CONFIG_BYTES = 256_000
 
 

@@ -188,12 +188,7 @@ def _model(options: Options, choice: Choice | None, datasets: Datasets) -> tuple
     elif not isinstance(model, nn.Module):
         seed_globals(options.seed, "first weights")
         model = model()
-    if not isinstance(model, nn.Module):
-        raise BadInputError(f"The model function gave a {type(model).__name__}. It must give an nn.Module.")
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        raise BadInputError("TorchScript modules cannot be copied for each node. Pass the model before scripting it.")
-    if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
-        raise BadInputError("The model has lazy layers with no shape yet. Run one batch through it first.")
+    model = checked_module(model)
     try:
         model = replicate(model, share_weights=False).cpu()
     except Exception as error:
@@ -206,6 +201,16 @@ def _model(options: Options, choice: Choice | None, datasets: Datasets) -> tuple
     model.zero_grad()
     # Parts that were put in evaluation mode, such as frozen BatchNorm, stay so unless the whole model was.
     return model if model.training else model.train(), description
+
+
+def checked_module(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise BadInputError(f"The model function gave a {type(model).__name__}. It must give an nn.Module.")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise BadInputError("TorchScript modules cannot be copied for each node. Pass the model before scripting it.")
+    if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
+        raise BadInputError("The model has lazy layers with no shape yet. Run one batch through it first.")
+    return model
 
 
 def check_weights(model: nn.Module) -> None:
