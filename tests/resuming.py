@@ -8,7 +8,7 @@ from torch import nn
 
 import farflung
 
-_TIMES = ("seconds", "samples_per_second")
+_TIMES = ("seconds", "samples_per_second", "compute_seconds_per_step")
 
 
 def network():

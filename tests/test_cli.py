@@ -44,6 +44,7 @@ def test_run_folder():
         "summary.json",
         "model.safetensors",
         "partition.json",
+        "traffic.jsonl",
     }
     assert (folder / "checkpoints" / "step-00000006").is_dir()
     summary, rows = read_summary(folder), read_metrics(folder)
