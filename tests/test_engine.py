@@ -1,15 +1,28 @@
 """The engine's fast paths, against its own loop and against plain modules."""
 
+import inspect
 import threading
 from functools import partial
 
 import pytest
 import torch
-from helpers import assert_same, cross_entropy, on_all, perceptron, plain_nodes, points, seeded, shards_of, train_nodes
+from helpers import (
+    assert_same,
+    cross_entropy,
+    on_all,
+    perceptron,
+    plain_nodes,
+    points,
+    seeded,
+    shards_of,
+    train,
+    train_nodes,
+)
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+import farflung
 from farflung import DDP, FedAvg
 
 pytestmark = pytest.mark.usefixtures("two_threads")
@@ -177,3 +190,54 @@ def test_the_models_own_error_reaches_the_caller_from_a_fast_path():
     shards[3].tensors[1][13] = 7
     with pytest.raises(IndexError, match="7"):
         train_nodes(perceptron(), shards)
+
+
+def test_pooling_before_relu_changes_no_bit_and_spares_hooked_layers():
+    def pooled():
+        layers = nn.Conv2d(1, 3, 3), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1), nn.Flatten(), nn.Linear(27, 3)
+        return nn.Sequential(*layers)
+
+    def first_layers(model, batch):
+        assert model[:2](batch[0]).shape[-1] == 6
+        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+    data, hooked = points(40, shape=(1, 8, 8)), seeded(pooled)
+    hooked[1].register_forward_hook(lambda *call: None)
+    swapped, kept = (train(model, data, loss=first_layers) for model in (seeded(pooled), hooked))
+    assert [result.summary["engine"]["pools_first"] for result in (swapped, kept)] == [True, False]
+    assert_same(swapped.model.state_dict(), kept.model.state_dict(), 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"micro_batch_size": 2, "clip_norm": 1.0}, {"mixup": 0.5, "strategy": "ddp"}])
+def test_a_step_reads_no_more_values_for_more_nodes(options):
+    """Each such read would make the host wait for a GPU."""
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            reading = func.__name__ in ("item", "__bool__", "__float__", "__int__", "tolist", "cpu", "numpy")
+            caller = inspect.currentframe().f_back.f_code.co_filename
+            self.count += reading and "farflung/data/" not in caller  # Its indices and pixels are on the CPU.
+            return func(*args, **(kwargs or {}))
+
+    def reads_in_a_step(num_nodes):
+        counts = []
+        with Reads() as reads:
+            settings = {"num_nodes": num_nodes, "batch_size": 4, "max_steps": 4, "engine": "loop", "progress": False}
+            farflung.train("mlp", val_size=1, callback=lambda _: counts.append(reads.count), **settings, **options)
+        return counts[2] - counts[1]
+
+    assert 0 < reads_in_a_step(2) == reads_in_a_step(6)
+
+
+def test_ignored_labels_count_for_nothing_in_batched_nodes_and_micro_batches():
+    shards = shards_of()
+    shards[0].tensors[1][:6] = shards[1].tensors[1][1::3] = -100  # A whole batch, a whole micro-batch, and single ones.
+    shards[2].tensors[1][4:8] = -100
+    options = {"strategy": FedAvg(h=3), "optimizer": SGD}
+    expected = train_nodes(perceptron(), shards, engine="loop", **options)[1]
+    result, batched = train_nodes(perceptron(), shards, **options)
+    assert result.summary["engine"]["batched"]
+    assert_same(batched, expected)
+    assert_same(train_nodes(perceptron(), shards, micro_batch_size=2, **options)[1], expected)

@@ -9,11 +9,14 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from farflung.marks import mark
-from farflung.nodes.losses import Loss, Score, score
+from farflung.nodes.losses import IGNORED_LABEL, Loss, Score, score
 from farflung.nodes.nodes import Nodes, copy_grads
 
 MOST_NODES = 16
 """Nodes per call. More would push their weights and gradients out of the cache."""
+
+_PLAIN = dict.fromkeys(("weight", "size_average", "reduce"))
+_PLAIN |= {"ignore_index": IGNORED_LABEL, "reduction": "mean", "label_smoothing": 0.0}
 
 
 def pays_off(nodes: Nodes, samples: int) -> bool:
@@ -46,7 +49,7 @@ class NodeBatch:
 
         def one_node(leaves: list[Tensor], batch: Any) -> Any:
             weights = {name: leaves[index] for name, index in self._positions.items()}
-            with _WeightsFirst():
+            with _Rewrites():
                 return torch.func.functional_call(self._objective, weights, (batch, samples), tie_weights=False)
 
         with mark("forward"):
@@ -67,8 +70,12 @@ class _Objective(nn.Module):
         return score(self._loss[0], self.model, batch, samples)
 
 
-class _WeightsFirst(TorchFunctionMode):
-    """Computes a linear layer as (W xᵀ)ᵀ, so that W's batched gradient needs no transposing copy."""
+class _Rewrites(TorchFunctionMode):
+    """Writes two operations in the way that is quickest under vmap.
+
+    A linear layer is (W xᵀ)ᵀ, so that W's batched gradient needs no transposing copy. Plain cross-entropy would go
+    through a decomposition in Python.
+    """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -77,4 +84,9 @@ class _WeightsFirst(TorchFunctionMode):
             inputs, weight, bias = args
             product = (weight @ inputs.T).T.contiguous()
             return product if bias is None else product + bias
+        if func is functional.cross_entropy and kwargs == _PLAIN and args[0].ndim == 2 and args[1].dtype == torch.int64:
+            logits, targets = args
+            counted = targets != IGNORED_LABEL
+            scores = logits.log_softmax(1).gather(1, (targets * counted)[:, None]).squeeze(1)
+            return -scores.where(counted, 0).sum() / counted.sum()
         return func(*args, **(kwargs or {}))

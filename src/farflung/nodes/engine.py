@@ -19,6 +19,7 @@ from farflung.nodes import batched
 from farflung.nodes.channels_last import use_channels_last
 from farflung.nodes.losses import Loss, Score, score
 from farflung.nodes.nodes import Nodes
+from farflung.nodes.pooling import pool_first
 from farflung.nodes.precision import LossScale, Scaling
 from farflung.nodes.randomness import GlobalState, seed_globals
 from farflung.nodes.snapshot import Snapshot
@@ -69,6 +70,7 @@ class Engine:
         self.scales = [LossScale(scaling.initial) for _ in nodes.ids] if scaling else []
         self._scaling = scaling
         self._turn = threading.Lock()
+        self.pools_first = fast and any([*map(pool_first, nodes.modules)])
         self._snapshots = [Snapshot(module) for module in nodes.modules]
         self._groups: list[batched.NodeBatch] = []
         self._undo_channels_last = use_channels_last([])
@@ -204,9 +206,9 @@ class Engine:
                     if seeded:
                         seed_globals(self._seed, "model", nodes.ids[row], step, index, device=self._device)
                     with watcher.forward() if watcher else mark("forward"):
-                        loss, labels, accuracy = score(self._loss, module, batch, samples)
+                        loss, labels, accuracy = result = score(self._loss, module, batch, samples)
                 if len(parts) > 1:
-                    loss, accuracy = (mean * labels if labels else torch.zeros_like(mean) for mean in (loss, accuracy))
+                    loss, accuracy = result.sums()
                 if loss.requires_grad:
                     with watcher.backward(loss, row) if watcher else mark("backward"):
                         (loss * self.scales[row].value if self.scales else loss).backward()

@@ -1,6 +1,7 @@
 """How a batch becomes a loss."""
 
 import numbers
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from farflung.errors import BadInputError
 
 IGNORED_LABEL = -100
 
+# Each module's first soft targets are checked. To check all would make the host wait for a GPU once per node.
+_SEEN_PROBABILITIES: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
 Loss = Callable[[nn.Module, Any], Tensor | tuple[Tensor, Tensor | float]]
 """`loss(model, batch)` gives the mean loss, or that and the number of labels it is a mean over."""
 
@@ -22,6 +26,20 @@ class Score(NamedTuple):
     loss: Tensor
     labels: Tensor
     accuracy: Tensor
+
+    def sums(self) -> tuple[Tensor, Tensor]:
+        """Loss and accuracy times the count. A mean over no labels is NaN, and so may its gradient be."""
+        if self.labels:
+            return self.loss * self.labels, self.accuracy * self.labels
+        return torch.zeros_like(self.loss), torch.zeros_like(self.accuracy)
+
+
+class _SafeScore(Score):
+    """Has no labels only if its gradient is zero anyway, so a GPU need not be asked for the count."""
+
+    def sums(self) -> tuple[Tensor, Tensor]:
+        loss, accuracy = (mean.where(self.labels > 0, 0) * self.labels for mean in (self.loss, self.accuracy))
+        return loss, accuracy
 
 
 def default_loss(model: nn.Module, batch: Any, label_smoothing: float = 0.0) -> Any:
@@ -41,14 +59,16 @@ def default_loss(model: nn.Module, batch: Any, label_smoothing: float = 0.0) -> 
         )
     if not targets.is_floating_point():
         targets = classes = targets.long()
-    elif (targets < 0).any() or ((targets.sum(1) - 1).abs() > 0.02).any():
+    elif model not in _SEEN_PROBABILITIES and ((targets < 0).any() or ((targets.sum(1) - 1).abs() > 0.02).any()):
         raise BadInputError(
             "The targets are not class probabilities, so the default cross-entropy does not suit them. "
             "For regression or several labels per sample, pass loss=fn(model, batch)."
         )
     else:
+        _SEEN_PROBABILITIES.add(model)
         classes = targets.argmax(1)
-    return _with_accuracy(functional.cross_entropy(logits, targets, label_smoothing=label_smoothing), logits, classes)
+    score = _with_accuracy(functional.cross_entropy(logits, targets, label_smoothing=label_smoothing), logits, classes)
+    return _SafeScore(*score)
 
 
 def shifts_labels(model: nn.Module) -> bool:
@@ -114,5 +134,6 @@ def score(loss: Loss, model: nn.Module, batch: Any, samples: int) -> Score:
     if mean.ndim:
         mean = mean.reshape(())
     unknown = torch.full((), torch.nan, dtype=torch.float32, device=mean.device)
-    labels = count.detach().reshape(()) if isinstance(count, Tensor) else torch.full_like(unknown, float(count))
-    return Score(mean, labels, unknown)
+    if isinstance(count, Tensor):
+        return Score(mean, count.detach().reshape(()), unknown)
+    return (_SafeScore if count else Score)(mean, torch.full_like(unknown, float(count)), unknown)

@@ -46,6 +46,10 @@ def summarise(job: Job, team: Team, state: RunState, more: dict[str, Any]) -> di
         "backend": team.transport.name,
         "processes": team.transport.size,
         **({"sharding": summary_of(job.model, job.spread.mesh)} if job.spread.mesh else {}),
-        "engine": {"lanes": ctx.threads.lanes, **state.engine.paths.describe()},
+        "engine": {
+            "lanes": ctx.threads.lanes,
+            "pools_first": state.engine.pools_first,
+            **state.engine.paths.describe(),
+        },
         "versions": {"farflung": __version__, "torch": str(torch.__version__), "python": platform.python_version()},
     }
