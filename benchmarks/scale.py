@@ -13,7 +13,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
-from speed import BATCH, SETTINGS
+from strategy_speed import BATCH, SETTINGS
 
 import farflung
 from farflung.data.images import ImageTensors

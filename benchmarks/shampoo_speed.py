@@ -9,7 +9,7 @@ import argparse
 import statistics
 
 import torch
-from speed import spread
+from strategy_speed import spread
 from torch.utils.data import TensorDataset
 
 import farflung
