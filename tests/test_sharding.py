@@ -223,7 +223,9 @@ def test_a_checkpoint_resumes_with_any_sharding(name, workers, tmp_path):
     train(name, workers, max_steps=5, **tiled, **options)
     expected = train(name, model=with_odd_weights, max_steps=8)
     assert_same_run(train(name, workers, max_steps=8, **tiled | {"sharding": "linear"}, **options), expected)
-    assert_same_run(train(name, max_steps=8, **options | {"out": tmp_path / "b"}), expected)
+    unsharded = train(name, max_steps=8, **options | {"out": tmp_path / "b"})
+    assert_same_run(unsharded, expected)
+    assert unsharded.summary["engine"] == expected.summary["engine"]
 
 
 def test_weight_modes_leave_each_device_its_share_of_weights_and_optimizer_state(workers):

@@ -24,6 +24,7 @@ from farflung.training.progress import printable
 from farflung.training.spread import choose_spread
 
 _ONLY_FOR_THE_TABLE = ("bandwidth", "latency", "network", "step_time", "target_accuracy")
+_MAY_CHANGE = {*MAY_CHANGE_ON_RESUME} - {"max_steps", "epochs", "schedule_steps"}
 
 
 def compare(typed: dict[str, Any], default_out: Path) -> bool:
@@ -51,8 +52,10 @@ def compare(typed: dict[str, Any], default_out: Path) -> bool:
         for number, (contender, spread) in enumerate(zip(contenders, spreads, strict=True), 1):
             if spread.processes not in workers:
                 workers[spread.processes] = exits.enter_context(Workers(spread.processes))
-            heading = f"[{number}/{len(contenders)}] {contender.folder_name}"
-            runs.append(_run(contender, out / contender.folder_name, pricing, workers[spread.processes], heading))
+            run, outcome = _run(contender, out / contender.folder_name, pricing, workers[spread.processes])
+            runs.append(run)
+            if first.progress:
+                print(printable(f"[{number}/{len(contenders)}] {run.name}: {outcome}"), flush=True)
     print()
     publish(compare_runs(runs, pricing, first.target_accuracy, inherit=False), out / REPORT)
     if all(run.failure for run in runs):
@@ -71,9 +74,7 @@ def _require_same_request(contender: Contender, folder: Path) -> None:
     """A run that was made longer would keep its old schedule, and so be no match for the others."""
     before, now = read_json(folder / ASKED).get("options"), _asked(contender)
     if isinstance(before, dict) and RunFolder(folder).holds_a_run():
-        for key in sorted(
-            (before.keys() | now.keys()) - {*MAY_CHANGE_ON_RESUME} | {"max_steps", "epochs", "schedule_steps"}
-        ):
+        for key in sorted((before.keys() | now.keys()) - _MAY_CHANGE):
             if before.get(key) != now.get(key):
                 raise BadInputError(
                     f"{folder} was run with {key} {before.get(key, 'at its default')}, and now that is "
@@ -81,40 +82,33 @@ def _require_same_request(contender: Contender, folder: Path) -> None:
                 )
 
 
-def _run(contender: Contender, folder: Path, pricing: Pricing, workers: Workers, heading: str) -> Run:
-    def note(outcome: str | None, failure: str | None = None) -> None:
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-        write_text(
-            folder / ASKED,
-            to_json({"format_version": FORMAT_VERSION, "options": _asked(contender), "failure": failure}),
-        )
-        say(outcome)
-
-    def say(outcome: str | None) -> None:
-        if outcome and contender.options.progress:
-            print(printable(f"{heading}: {outcome}"), flush=True)
-
-    before, began = read_json(folder / ASKED).get("options"), time.time()
-    if (folder / SUMMARY).is_file() and before == _asked(contender):
-        say("finished before")
-        return read_run(folder, folder.name)
+def _run(contender: Contender, folder: Path, pricing: Pricing, workers: Workers) -> tuple[Run, str]:
+    """The run, and a few words on how it went."""
+    if (folder / SUMMARY).is_file() and read_json(folder / ASKED).get("options") == _asked(contender):
+        return read_run(folder, folder.name), "finished before"
     if not RunFolder(folder).holds_a_run():
-        note(None)
+        _record_request(contender, folder)
+    began = time.time()
     try:
         summary = execute(_for_its_folder(contender.options, folder, pricing), began, workers, brief=True).summary
     except RunFailedError as error:
-        note(f"failed. {error}", str(error))
-        if not (folder / CONFIG).is_file():
-            return Run(folder.name, {"seed": contender.seed}, [], failure=str(error))
+        _record_request(contender, folder, failure=str(error))
+        unstarted = Run(folder.name, {"seed": contender.seed}, [], failure=str(error))
+        return read_run(folder, folder.name) if (folder / CONFIG).is_file() else unstarted, f"failed. {error}"
     except Interrupted:
         raise Interrupted(f"Stopped in {folder}. Repeat the command with --out {folder.parent} to go on.") from None
     except BadInputError as error:
         raise BadInputError(f"{folder.name}: {error}") from None
-    else:
-        accuracy = "done" if summary["val_accuracy"] is None else f"accuracy {summary['val_accuracy']:.1%}"
-        note(f"{accuracy} in {time.time() - began:,.0f} s")
-    return read_run(folder, folder.name)
+    _record_request(contender, folder)
+    accuracy = "done" if summary["val_accuracy"] is None else f"accuracy {summary['val_accuracy']:.1%}"
+    return read_run(folder, folder.name), f"{accuracy} in {time.time() - began:,.0f} s"
+
+
+def _record_request(contender: Contender, folder: Path, failure: str | None = None) -> None:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    record = {"format_version": FORMAT_VERSION, "options": _asked(contender), "failure": failure}
+    write_text(folder / ASKED, to_json(record))
 
 
 def _for_its_folder(options: Options, folder: Path, pricing: Pricing) -> Options:

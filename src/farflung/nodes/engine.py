@@ -49,6 +49,7 @@ class Paths:
     draws: Draws = "never"
     channels_last: bool = False
     batched: bool = False
+    fast: bool = True
 
     def describe(self) -> dict[str, Any]:
         return {"batched": self.batched, "channels_last": self.channels_last, "draws": self.draws}
@@ -79,11 +80,11 @@ class Engine:
 
     def resume(self, paths: Paths) -> None:
         """Takes up a run's earlier choices, so that its next step rounds as it would have without a break."""
-        if paths.watched:
+        if paths.watched and (paths.fast or not self._fast):  # Otherwise it had no choice then, and has one now.
             self._take(paths if self._fast else Paths(watched=True, draws=paths.draws))
 
     def _take(self, paths: Paths) -> None:
-        self.paths = paths
+        self.paths = dataclasses.replace(paths, fast=self._fast)
         self._undo_channels_last()
         self._undo_channels_last = use_channels_last(self._nodes.modules if paths.channels_last else [])
         slices = self._threads.slices(len(self._nodes), batched.MOST_NODES) if paths.batched else []

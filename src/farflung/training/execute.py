@@ -17,10 +17,10 @@ from farflung.training.folder import flatten_settings
 from farflung.training.job import Job, prepare
 from farflung.training.launcher import Workers
 from farflung.training.loggers import Loggers
-from farflung.training.loop import Outcome
 from farflung.training.memory import check_memory
 from farflung.training.observer import Observer
 from farflung.training.options import Options
+from farflung.training.outcome import Outcome
 from farflung.training.progress import Display
 from farflung.training.run import run_job
 from farflung.training.team import Team, together

@@ -20,8 +20,8 @@ from farflung.children import start_child
 from farflung.comm.torchrun import LOOPBACK
 from farflung.errors import BadInputError, PeerLostError, RunFailedError
 from farflung.training.job import Job
-from farflung.training.loop import Outcome
 from farflung.training.observer import Observer, StepInfo
+from farflung.training.outcome import Outcome
 from farflung.training.signals import Interrupts
 
 _SECONDS_TO_FIND_THE_CAUSE = 3.0

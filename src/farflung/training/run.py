@@ -13,8 +13,10 @@ from farflung.training.claim import Claim, claim
 from farflung.training.devices import deterministic_kernels
 from farflung.training.folder import RunFolder, flatten_settings
 from farflung.training.job import Job
-from farflung.training.loop import Outcome, Trainer
+from farflung.training.loop import train
 from farflung.training.observer import Observer
+from farflung.training.outcome import Outcome
+from farflung.training.setup import Setup
 from farflung.training.signals import Interrupts
 from farflung.training.team import Team
 
@@ -30,23 +32,23 @@ def run_job(job: Job, team: Team, observer: Observer) -> Outcome:
         if options.deterministic:
             exits.enter_context(deterministic_kernels())
         startup_bytes = _take_first_weights(job, team) if team.launch else 0
-        trainer = Trainer(job, team, exits.enter_context(Threads(lanes, team.cores)), observer, folder, stored)
-        exits.callback(trainer.feed.close)
-        trainer.comm.ledger.record("startup", startup_bytes)
-        if (warmup := trainer.course.schedule.warmup_steps) > trainer.course.schedule.steps:
+        setup = Setup(job, team, exits.enter_context(Threads(lanes, team.cores)), observer, folder, stored)
+        exits.callback(setup.feed.close)
+        setup.comm.ledger.record("startup", startup_bytes)
+        if (warmup := setup.course.schedule.warmup_steps) > setup.course.schedule.steps:
             observer.noted(f"The warm-up of {warmup:,} steps outlasts the run, so the rate never reaches its peak.")
-        record = _record(trainer) if folder else {}
+        record = _record(setup) if folder else {}
         if folder and (continuing or options.resume):
             # An earlier attempt has gone back to from_step already, and its work since then counts.
-            _take_up(trainer, folder, stored, record, None if claimed.restarted else options.from_step)
+            _take_up(setup, folder, stored, record, None if claimed.restarted else options.from_step)
         claimed.sign(team)
         if folder or team.transport.size > 1:
             exits.enter_context(interrupts.caught())
         try:
-            team.together(lambda: folder.write_config(trainer.settings) if folder else None)
-            return trainer.run(interrupts, record)
+            team.together(lambda: folder.write_config(setup.settings) if folder else None)
+            return train(setup, interrupts, record)
         except BaseException:
-            if folder and trainer.state.step == 0 and not continuing:
+            if folder and setup.state.step == 0 and not continuing:
                 folder.abandon()
             raise
 
@@ -69,21 +71,21 @@ def _take_first_weights(job: Job, team: Team) -> int:
     return (job.num_nodes - 1) * sum(tensor.nbytes for tensor in weights.values())
 
 
-def _record(trainer: Trainer) -> dict[str, Any]:
+def _record(setup: Setup) -> dict[str, Any]:
     """What a later run is compared with before it may continue this one."""
-    sizes = trainer.shard_sizes
-    facts = trainer.job.facts | data_facts(trainer.job.datasets, across_hosts=False)
+    sizes = setup.shard_sizes
+    facts = setup.job.facts | data_facts(setup.job.datasets, across_hosts=False)
     facts["the number of training samples"] = sizes and sum(sizes)
-    return {"settings": flatten_settings(trainer.settings), "facts": facts}
+    return {"settings": flatten_settings(setup.settings), "facts": facts}
 
 
 def _take_up(
-    trainer: Trainer, folder: RunFolder, stored: dict[str, Any], record: dict[str, Any], from_step: int | None
+    setup: Setup, folder: RunFolder, stored: dict[str, Any], record: dict[str, Any], from_step: int | None
 ) -> None:
-    team, state, course, note = trainer.team, trainer.state, trainer.course, trainer.observer.noted
+    team, state, course, note = setup.team, setup.state, setup.course, setup.observer.noted
     if stored:
         team.together(lambda: require_same_run(stored, record["settings"], folder.path))
-    checkpoint = loading.find(folder, team, trainer.comm.ids, from_step, note)
+    checkpoint = loading.find(folder, team, setup.comm.ids, from_step, note)
     if checkpoint is None:
         team.together(folder.require_no_result)
         note(f"{folder.path} has no checkpoint yet, so the run starts from its first step.")
@@ -100,7 +102,7 @@ def _take_up(
         finished = state.step == course.max_steps
         note(f"The run has taken all its {state.step} steps." if finished else f"Resuming after step {state.step}.")
         if not finished:
-            trainer.feed.skip_to(state.step)
+            setup.feed.skip_to(state.step)
     if course.max_steps > course.schedule.steps and course.schedule.ends_at_zero:
         note(
             f"The schedule ends at step {course.schedule.steps}, and the rate is 0 after it. "
