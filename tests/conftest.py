@@ -5,6 +5,13 @@ import torch
 
 from farflung.cli.main import main
 
+# These have few tests and take long. Started last, one would leave the other test process idle.
+SLOWEST_FILES = ["sharding", "main_job", "conformance", "shampoo_layouts", "docs", "two_hosts", "clusters", "processes"]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOWEST_FILES)
+
 
 @pytest.fixture
 def workdir(tmp_path, monkeypatch):
