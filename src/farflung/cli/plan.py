@@ -17,7 +17,7 @@ from farflung.report.plan import GOOD_UTILIZATION, Forecast, forecast
 from farflung.report.subject import Subject, make_subject, parse_parameters
 from farflung.strategies.catalog import STRATEGIES
 from farflung.training.progress import printable
-from farflung.training.spread import DEFAULT_NODES
+from farflung.training.spread import default_node_count
 from farflung.validation import checked
 
 DEFAULT_STEP_SECONDS = 1.0
@@ -31,11 +31,8 @@ def plan(typed: dict[str, Any]) -> None:
         raise BadInputError(f"{name} does not apply to plan, which trains and writes nothing. Leave it out.")
     if parameters and any(key.partition(".")[0] == "model" for key in typed):
         raise BadInputError("--model and --parameters both say what is trained. Give one of them.")
-    with (
-        contextlib.redirect_stdout(sys.stderr),
-        preserved_globals(),
-        collection_paused(),
-    ):  # A user's model or strategy may print.
+    # A user's model or strategy may print.
+    with contextlib.redirect_stdout(sys.stderr), preserved_globals(), collection_paused():
         contenders = make_contenders(typed, by_default=list(STRATEGIES.entries))
         forecasts, notes = _forecasts(
             list({contender.label: contender for contender in contenders}.values()), parameters
@@ -55,7 +52,7 @@ def _forecasts(contenders: list[Contender], parameters: int | None) -> tuple[lis
     forecasts, premises, problems = [], [], {}
     for contender in contenders:
         options, pricing = contender.options, Pricing.of(vars(contender.options))
-        num_nodes = options.num_nodes or max(DEFAULT_NODES, (options.processes or 1) // options.devices_per_node)
+        num_nodes = options.num_nodes or default_node_count(options)
         network, step_seconds = pricing.links(num_nodes), pricing.step_seconds() or DEFAULT_STEP_SECONDS
         ignored = ("strategy", "optimizer", "param_groups", "lr", "outages", "outage_probability")
         key = repr(sorted(item for item in contender.settings.items() if item[0].partition(".")[0] not in ignored))

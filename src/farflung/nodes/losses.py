@@ -2,7 +2,7 @@
 
 import numbers
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -137,3 +137,14 @@ def score(loss: Loss, model: nn.Module, batch: Any, samples: int) -> Score:
     if isinstance(count, Tensor):
         return Score(mean, count.detach().reshape(()), unknown)
     return (_SafeScore if count else Score)(mean, torch.full_like(unknown, float(count)), unknown)
+
+
+def backward_steps(loss: Tensor) -> Iterator[Any]:
+    """Each node of the autograd graph behind `loss`, once."""
+    waiting: list[Any] = [loss.grad_fn]
+    seen = set()
+    while waiting:
+        if (step := waiting.pop()) is not None and step not in seen:
+            seen.add(step)
+            waiting += [earlier for earlier, _ in step.next_functions]
+            yield step

@@ -3,12 +3,13 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from farflung.errors import BadInputError
+from farflung.nodes.losses import backward_steps
 from farflung.nodes.nodes import Nodes
 from farflung.nodes.randomness import GlobalState
 
@@ -73,13 +74,8 @@ class Watcher:
             )
 
     def _require_own_parameters(self, loss: Tensor) -> None:
-        own, seen = set(map(id, [*self._model.parameters(), *self._nodes.parameters[0]])), set()
-        waiting: list[Any] = [loss.grad_fn]
-        while waiting:
-            if (step := waiting.pop()) is None or step in seen:
-                continue
-            seen.add(step)
-            waiting += [earlier for earlier, _ in step.next_functions]
+        own = set(map(id, [*self._model.parameters(), *self._nodes.parameters[0]]))
+        for step in backward_steps(loss):
             if isinstance(leaf := getattr(step, "variable", None), nn.Parameter) and id(leaf) not in own:
                 raise BadInputError(
                     f"The loss uses a trainable parameter of shape {list(leaf.shape)} that is not in the node's copy "

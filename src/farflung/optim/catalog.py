@@ -130,6 +130,10 @@ class OptimizerRecipe:
                 group[name] = checked(f"{name} in param_groups", value, kind)
 
 
+def peak_rate(optimizer: Optimizer) -> float:
+    return float(optimizer.defaults.get("lr", optimizer.param_groups[0]["lr"]))
+
+
 def is_elementwise(optimizer: Optimizer) -> bool:
     return stock_type(optimizer) in [getattr(torch.optim, name) for name in _ELEMENTWISE]
 

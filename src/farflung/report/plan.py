@@ -11,7 +11,7 @@ from farflung.errors import BadInputError
 from farflung.network.clock import least_bandwidth, run_clock
 from farflung.network.links import Network
 from farflung.nodes.layout import trainable
-from farflung.optim.catalog import OptimizerRecipe
+from farflung.optim.catalog import OptimizerRecipe, peak_rate
 from farflung.optim.shampoo.optimizer import Shampoo
 from farflung.report.hollow import Hollow
 from farflung.report.rehearsal import rehearse
@@ -74,7 +74,7 @@ def _optimizer(recipe: OptimizerRecipe, model: nn.Module) -> tuple[float, int, b
     """Its learning rate, the size of its state, and whether DDP deals that out."""
     named = trainable(model)
     optimizer = recipe.build(list(named.values()), list(named))
-    lr = float(optimizer.defaults.get("lr", optimizer.param_groups[0]["lr"]))
+    lr = peak_rate(optimizer)
     if isinstance(optimizer, Shampoo):
         return lr, optimizer.state_bytes(), True
     counts: dict[nn.Parameter, int] = {}

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from farflung.nodes.losses import backward_steps
 from farflung.sharding.devices import Devices
 from farflung.sharding.tile import Tile
 
@@ -29,13 +30,7 @@ class HookWatch(TorchFunctionMode):
 
 def prepare_own_functions(loss: Tensor, devices: Devices) -> None:
     """For each `autograd.Function` behind `loss` that is not one of sharding's."""
-    waiting: list[Any] = [loss.grad_fn]
-    seen = set()
-    while waiting:
-        if (step := waiting.pop()) is None or step in seen:
-            continue
-        seen.add(step)
-        waiting += [earlier for earlier, _ in step.next_functions]
+    for step in backward_steps(loss):
         if (function := getattr(step, "_forward_cls", None)) and not function.__module__.startswith(__package__):
             step.register_prehook(lambda gradients: tuple(_true_gradient(devices, each) for each in gradients))
 

@@ -18,7 +18,7 @@ from farflung.nodes.copies import replicate
 from farflung.nodes.layout import trainable
 from farflung.nodes.optimizer_state import export_state
 from farflung.nodes.randomness import seed_globals
-from farflung.optim.catalog import OptimizerRecipe, is_elementwise
+from farflung.optim.catalog import OptimizerRecipe, is_elementwise, peak_rate
 from farflung.strategies.base import Strategy
 from farflung.strategies.catalog import describe_strategy, make_strategy
 from farflung.training.agreement import model_facts
@@ -93,7 +93,7 @@ def prepare(options: Options, started: float, launch: Launch | None = None) -> J
     if optimizer:
         trial = optimizer.build(list(weights.values()), list(weights))
         whole_optimizer = None if is_elementwise(trial) else type(trial).__name__
-        lr = float(trial.defaults.get("lr", trial.param_groups[0]["lr"]))
+        lr = peak_rate(trial)
         for number, group in enumerate(export_state(trial, {})["groups"]):
             facts |= {f"{key} of parameter group {number}": describe(value) for key, value in group.items()}
     else:

@@ -59,7 +59,7 @@ def choose_spread(options: Options, launch: Launch | None) -> Spread:
         )
     holders = (processes or 0) // devices
     num_nodes = options.num_nodes or _stored_node_count(options, holders)
-    num_nodes = num_nodes or (holders if launch else max(DEFAULT_NODES, holders))
+    num_nodes = num_nodes or (holders if launch else default_node_count(options))
     if holders > num_nodes:
         each = "Each needs at least one" if devices == 1 else f"Each {devices} of them need at least one"
         fix = "raise num_nodes" if launch else "lower processes or raise num_nodes"
@@ -75,6 +75,10 @@ def choose_spread(options: Options, launch: Launch | None) -> Spread:
     if mesh and options.compile:
         raise BadInputError("torch.compile cannot trace a sharded node. Leave out compile or devices_per_node.")
     return Spread(num_nodes, processes, mesh)
+
+
+def default_node_count(options: Options) -> int:
+    return max(DEFAULT_NODES, (options.processes or 0) // options.devices_per_node)
 
 
 def check_sharding(mesh: Mesh, model: nn.Module, strategy: Strategy, whole_optimizer: str | None) -> None:
