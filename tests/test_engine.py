@@ -1,5 +1,6 @@
 """The engine's fast paths, against its own loop and against plain modules."""
 
+import copy
 import inspect
 import threading
 from functools import partial
@@ -29,10 +30,33 @@ pytestmark = pytest.mark.usefixtures("two_threads")
 
 SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
 IMAGE, GREY, FLAT = (2, 5, 5), (1, 5, 5), (6,)
+BOTH = {"batched": True, "channels_last": True}
 
 
 def convolutional(channels=2):
     return nn.Sequential(nn.Conv2d(channels, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten(), nn.Linear(36, 3))
+
+
+def pooled(middle, channels=2):
+    head = nn.Conv2d(4, 5, 1), nn.AdaptiveAvgPool2d((2, 1)), nn.Flatten(), nn.Linear(10, 3)
+    return nn.Sequential(nn.Conv2d(channels, 4, 3, padding=1), nn.ReLU(inplace=True), copy.deepcopy(middle), *head)
+
+
+class Skipping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.head = nn.Conv2d(2, 2, 3, padding=1), nn.Linear(16, 3)
+
+    def forward(self, images):
+        images = self.mix(images).tanh() + images
+        images += functional.conv2d(images.tanh(), self.mix.weight, bias=self.mix.bias, padding=1)
+        pools = functional.max_pool2d(images, 2), functional.avg_pool2d(input=images, kernel_size=2)
+        return self.head(torch.cat(pools, 1).flatten(1))
+
+
+class Choosing(Skipping):
+    def forward(self, images):
+        return super().forward(images if images.sum() > 0 else -images)
 
 
 class Viewing(nn.Module):
@@ -81,8 +105,20 @@ def recomputed(model, inputs):
 
 
 REPEATABLE = {
-    "dense": (perceptron, FLAT, {"batched": True}),
-    "layer norm": (lambda: nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8), nn.Linear(8, 3)), FLAT, {"batched": True}),
+    "dense": (perceptron, FLAT, {"batched": True, "lanes": 1}),
+    "layer norm": (
+        lambda: nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8), nn.Linear(8, 3)),
+        FLAT,
+        {"batched": True, "lanes": 1},
+    ),
+    "pooled convolutions": (partial(pooled, nn.MaxPool2d(2)), IMAGE, BOTH),
+    "pooled, one channel": (partial(pooled, nn.MaxPool2d(3, 2, 1, ceil_mode=True), 1), GREY, BOTH),
+    "average pooling": (partial(pooled, nn.AvgPool2d(2, padding=1, count_include_pad=False)), IMAGE, BOTH),
+    "groups and strides": (partial(pooled, nn.Conv2d(4, 4, (1, 2), 2, groups=2, bias=False)), IMAGE, BOTH),
+    "reflected padding": (partial(pooled, nn.Conv2d(4, 4, 2, 1, "same", 2, padding_mode="reflect")), IMAGE, BOTH),
+    "a frozen convolution": (partial(pooled, nn.Conv2d(4, 4, 1).requires_grad_(False)), IMAGE, BOTH),
+    "skips and keywords": (Skipping, IMAGE, BOTH),
+    "control flow on images": (Choosing, IMAGE, {"batched": False, "channels_last": True}),
     "convolution": (convolutional, IMAGE, {"channels_last": True}),
     "one channel": (partial(convolutional, 1), GREY, {"channels_last": True}),
     "view after a convolution": (Viewing, IMAGE, {"channels_last": False}),
@@ -147,6 +183,11 @@ def test_checkpointing_recomputes_with_the_same_dropout_mask():
         for middle in (recomputed_dropout, dropping)
     )
     assert_same(with_it, without)
+
+
+def test_large_images_are_not_batched_since_their_memory_would_multiply():
+    result, _ = train_nodes(seeded(partial(pooled, nn.Identity())), shards_of(4, (2, 182, 182)), max_steps=2)
+    assert result.summary["engine"].items() >= {"batched": False, "channels_last": True}.items()
 
 
 def test_batched_nodes_with_batches_of_different_lengths():

@@ -25,7 +25,7 @@ class Threads:
     """`lanes` threads, the caller's among them, that share `cores` cores while the context is open."""
 
     def __init__(self, lanes: int = 1, cores: int = 1) -> None:
-        self.lanes = lanes
+        self.lanes = self._most_lanes = lanes
         self.cores = cores
         self._per_lane = max(1, cores // lanes)
         self._pool = ThreadPoolExecutor(max(1, lanes - 1), "farflung", self._start_lane)
@@ -43,6 +43,15 @@ class Threads:
     def _start_lane(self) -> None:
         torch.get_num_threads()  # Runs torch's lazy set-up, which would otherwise undo the next line.
         torch.set_num_threads(self._per_lane)
+
+    def use_one_lane(self, wanted: bool) -> None:
+        """Gives every core to the calling thread from now on, or ends that.
+
+        Changing over within each step would be slow: OpenMP's threads spin for a while on the cores that lanes need.
+        """
+        if (lanes := 1 if wanted else self._most_lanes) != self.lanes:
+            self.lanes = lanes
+            torch.set_num_threads(self.cores if wanted else self._per_lane)
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         """Gives every core to the calling thread, for work that cannot be dealt out."""

@@ -1,29 +1,33 @@
 """Forward and backward for several nodes in one call, for models too small to keep a core busy alone."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from farflung.marks import mark
-from farflung.nodes.losses import IGNORED_LABEL, Loss, Score, score
+from farflung.nodes.channels_last import is_convolutional
+from farflung.nodes.losses import Loss, Score, score
 from farflung.nodes.nodes import Nodes, copy_grads
+from farflung.nodes.rewrites import Rewrites
+from farflung.threads import Threads
 
-MOST_NODES = 16
-"""Nodes per call. More would push their weights and gradients out of the cache."""
-
-_PLAIN = dict.fromkeys(("weight", "size_average", "reduce"))
-_PLAIN |= {"ignore_index": IGNORED_LABEL, "reduction": "mean", "label_smoothing": 0.0}
+# Nodes per call. More would push their weights, or their images, out of the cache.
+_MOST_DENSE_NODES, _MOST_CONVOLUTIONAL_NODES = 16, 8
 
 
-def pays_off(nodes: Nodes, samples: int) -> bool:
-    """Whether Python's overhead outweighs the arithmetic. Batched convolutions are no faster, or slower."""
-    layers = [module for module in nodes.modules[0].modules() if list(module.parameters(recurse=False))]
-    dense = all(isinstance(layer, nn.Linear | nn.LayerNorm) for layer in layers)
-    return dense and nodes.layout.size <= 2**19 and nodes.layout.size * samples <= 2**25
+def pays_off(nodes: Nodes, lanes: int, samples: int, feature_map: int) -> bool:
+    """Whether the model and its images are small, its layers are of the kinds that gain, and the nodes are enough."""
+    model, size = nodes.modules[0], nodes.layout.size
+    layers = [module for module in model.modules() if list(module.parameters(recurse=False))]
+    known = all(isinstance(layer, nn.Linear | nn.LayerNorm | nn.Conv2d) for layer in layers)
+    enough = len(nodes) >= 2 * (lanes if is_convolutional(model) else min(lanes, 2))
+    return known and enough and max(size, feature_map) <= 2**19 and size * samples <= 2**25
+
+
+def in_batches(nodes: Nodes, loss: Loss, threads: Threads) -> list["NodeBatch"]:
+    most = _MOST_CONVOLUTIONAL_NODES if is_convolutional(nodes.modules[0]) else _MOST_DENSE_NODES
+    return [NodeBatch(nodes, rows, loss) for rows in threads.slices(len(nodes), most)]
 
 
 class NodeBatch:
@@ -49,7 +53,7 @@ class NodeBatch:
 
         def one_node(leaves: list[Tensor], batch: Any) -> Any:
             weights = {name: leaves[index] for name, index in self._positions.items()}
-            with _Rewrites():
+            with Rewrites():
                 return torch.func.functional_call(self._objective, weights, (batch, samples), tie_weights=False)
 
         with mark("forward"):
@@ -68,25 +72,3 @@ class _Objective(nn.Module):
 
     def forward(self, batch: Any, samples: int) -> Score:
         return score(self._loss[0], self.model, batch, samples)
-
-
-class _Rewrites(TorchFunctionMode):
-    """Writes two operations in the way that is quickest under vmap.
-
-    A linear layer is (W xᵀ)ᵀ, so that W's batched gradient needs no transposing copy. Plain cross-entropy would go
-    through a decomposition in Python.
-    """
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func is functional.linear and len(args) == 3 and args[0].ndim == args[1].ndim == 2:
-            inputs, weight, bias = args
-            product = (weight @ inputs.T).T.contiguous()
-            return product if bias is None else product + bias
-        if func is functional.cross_entropy and kwargs == _PLAIN and args[0].ndim == 2 and args[1].dtype == torch.int64:
-            logits, targets = args
-            counted = targets != IGNORED_LABEL
-            scores = logits.log_softmax(1).gather(1, (targets * counted)[:, None]).squeeze(1)
-            return -scores.where(counted, 0).sum() / counted.sum()
-        return func(*args, **(kwargs or {}))

@@ -11,6 +11,10 @@ import torch
 from torch import Tensor, nn
 
 
+def is_convolutional(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.Conv2d) for module in model.modules())
+
+
 def use_channels_last(models: Iterable[nn.Module]) -> Callable[[], None]:
     """Switches the models over, and returns the function that switches them back."""
     hooks = [
@@ -35,6 +39,8 @@ def _restore_input(module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, 
 def _convert_input(module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
     if not (arguments and isinstance(images := arguments[0], Tensor) and images.ndim == 4):
         return None
+    if torch._C._functorch.is_batchedtensor(images):
+        return None  # A batch of nodes lays out its images itself.
     if images.shape[1] == 1:
         # One channel is contiguous in both formats, so only explicit strides tell the kernel which is meant.
         images = images.contiguous().view(len(images), *images.shape[2:], 1).permute(0, 3, 1, 2)

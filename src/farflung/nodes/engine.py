@@ -11,12 +11,11 @@ import threading
 from typing import Any, Protocol
 
 import torch
-from torch import nn
 
 from farflung.errors import BadInputError, RunFailedError
 from farflung.marks import mark
 from farflung.nodes import batched
-from farflung.nodes.channels_last import use_channels_last
+from farflung.nodes.channels_last import is_convolutional, use_channels_last
 from farflung.nodes.losses import Loss, Score, score
 from farflung.nodes.nodes import Nodes
 from farflung.nodes.pooling import pool_first
@@ -73,10 +72,9 @@ class Engine:
         self._turn = threading.Lock()
         self.pools_first = fast and any([*map(pool_first, nodes.modules)])
         self._snapshots = [Snapshot(module) for module in nodes.modules]
-        self._groups: list[batched.NodeBatch] = []
         self._undo_channels_last = use_channels_last([])
-        convolutional = any(isinstance(module, nn.Conv2d) for module in nodes.modules[0].modules())
-        self._take(Paths(channels_last=fast and convolutional and self._device.type != "mps"))
+        self._convolutional = is_convolutional(nodes.modules[0])
+        self._take(Paths(channels_last=fast and self._convolutional and self._device.type != "mps"))
 
     def resume(self, paths: Paths) -> None:
         """Takes up a run's earlier choices, so that its next step rounds as it would have without a break."""
@@ -87,8 +85,9 @@ class Engine:
         self.paths = dataclasses.replace(paths, fast=self._fast)
         self._undo_channels_last()
         self._undo_channels_last = use_channels_last(self._nodes.modules if paths.channels_last else [])
-        slices = self._threads.slices(len(self._nodes), batched.MOST_NODES) if paths.batched else []
-        self._groups = [batched.NodeBatch(self._nodes, rows, self._loss) for rows in slices]
+        # A dense model's batched call is mostly Python, for which several lanes would only queue.
+        self._threads.use_one_lane(paths.batched and not self._convolutional)
+        self._groups = batched.in_batches(self._nodes, self._loss, self._threads) if paths.batched else []
 
     def run(self, batches: Batches, step: int) -> None:
         """Fills the nodes' `grads`, `has_grad`, `losses`, `counts` and `accuracies` for one step."""
@@ -162,7 +161,7 @@ class Engine:
                         "pass over a shard ends so, set drop_last; otherwise raise the batch or micro-batch size."
                     ) from error
                 raise
-            self._take(dataclasses.replace(paths, batched=False, channels_last=False))
+            self._take(dataclasses.replace(paths, batched=False, channels_last=paths.batched and paths.channels_last))
             return None
         if generators.has_moved():
             self._take(dataclasses.replace(paths, watched=False, batched=False))
@@ -171,7 +170,7 @@ class Engine:
 
     def _watch(self, batches: Batches, step: int) -> list[Score]:
         """Runs the plain loop, and chooses the paths for later steps from what the model does."""
-        nodes, watcher = self._nodes, Watcher(self._nodes)
+        nodes, watcher = self._nodes, Watcher(self._nodes, measure=self._fast)
         outcomes = [self._node(row, batches, step, True, watcher) for row in range(len(nodes))]
         watcher.finish()
         parts = batches.parts(0)
@@ -180,8 +179,8 @@ class Engine:
             and watcher.is_plain_function
             and self._may_batch
             and len(parts) == 1
-            and len(nodes) >= 2 * self._threads.lanes
-            and batched.pays_off(nodes, samples=parts[0][1])
+            and self.paths.channels_last == self._convolutional
+            and batched.pays_off(nodes, self._threads.lanes, parts[0][1], watcher.largest_feature_map)
         )
         self._take(Paths(True, watcher.draws, self.paths.channels_last, can_batch))
         return outcomes

@@ -17,12 +17,16 @@ Draws = Literal["never", "forward", "throughout"]
 
 
 class Watcher:
-    def __init__(self, nodes: Nodes) -> None:
+    """With `measure`, `largest_feature_map` becomes the most numbers that a convolution gives for one node."""
+
+    def __init__(self, nodes: Nodes, measure: bool) -> None:
         self._nodes, self._model, self._device = nodes, nodes.modules[0], nodes.params.device
         self._attributes = self._plain_attributes()
         self._buffer_names = {name for name, _ in self._model.named_buffers()}
         self._shared_sums = self._sums_of_shared_weights()
         self._draws = self._busy_in_backward = False
+        self._measured = [module for module in self._model.modules() if measure and isinstance(module, nn.Conv2d)]
+        self.largest_feature_map = 0
 
     @property
     def draws(self) -> Draws:
@@ -37,8 +41,15 @@ class Watcher:
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
+        def note_size(module: nn.Module, inputs: object, output: object) -> None:
+            if isinstance(output, Tensor):
+                self.largest_feature_map = max(self.largest_feature_map, output.numel())
+
         generators = GlobalState(self._device)
-        yield
+        with contextlib.ExitStack() as hooks:
+            for module in self._measured:
+                hooks.enter_context(module.register_forward_hook(note_size))
+            yield
         self._draws |= generators.has_moved()
 
     @contextlib.contextmanager
