@@ -3,8 +3,8 @@
     python benchmarks/accuracy_against_traffic.py [--rows ddp diloco-200x]
 
 lenet5 on Fashion-MNIST: 8 nodes, batches of 32, 2,000 steps, 100 of them warm-up, and cosine decay. A tenth of the
-training images is held out. Each row tries three learning rates with the first seed, keeps the one that does best on the
-held-out images, and reports its test accuracy over all seeds. A run takes about a minute on 2 cores.
+training images is held out. Each row tries three learning rates with the first seed, keeps the one that does best on
+the held-out images, and reports its test accuracy over all seeds. A run takes about a minute on 2 cores.
 """
 
 from typing import Any

@@ -32,14 +32,11 @@ class Choice:
 
     def __call__(self, *arguments: Any, **supplied: Any) -> Any:
         """Calls the target, with those of the `supplied` keywords that it takes."""
-        taken = self.parameter_names()
+        taken = self.parameter_names
         return self.target(*arguments, **{k: v for k, v in supplied.items() if k in taken}, **self.options)
 
-    def parameter_names(self) -> frozenset[str]:
-        return self._parameter_names
-
     @functools.cached_property
-    def _parameter_names(self) -> frozenset[str]:
+    def parameter_names(self) -> frozenset[str]:
         return frozenset(inspect.signature(self.target).parameters)
 
     def describe(self) -> dict[str, Any]:

@@ -32,10 +32,7 @@ def suggestion(wrong: str, known: Iterable[str], fallback: str | None = None) ->
     return fallback or f"Choose from: {', '.join(names)}."
 
 
-def format_bytes(count: float) -> str:
-    """A size in decimal units, such as `17.3 MB`."""
-    for unit in ("B", "kB", "MB", "GB", "TB", "PB"):
-        if count < 999.5 or unit == "PB":
-            break
-        count /= 1000
-    return f"{count:.3g} {unit}"
+def require_format(what: object, found: object, known: int) -> None:
+    """Refuses a stored file of another format version."""
+    if str(found) != str(known):
+        raise BadInputError(f"{what} has format {found}, which needs a newer farflung.")

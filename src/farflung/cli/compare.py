@@ -10,7 +10,8 @@ from farflung.cli.contenders import Contender, make_contenders
 from farflung.cli.report import REPORT, publish
 from farflung.comm.torchrun import current_launch
 from farflung.errors import BadInputError, Interrupted, RunFailedError
-from farflung.network.descriptions import DEFAULT_PRESET, Pricing
+from farflung.network.descriptions import DEFAULT_PRESET, PRICING_OPTIONS, Pricing
+from farflung.phrases import printable
 from farflung.report.comparison import compare_runs
 from farflung.report.runs import Run, read_run
 from farflung.training.agreement import MAY_CHANGE_ON_RESUME
@@ -20,10 +21,9 @@ from farflung.training.files import read_json, to_json, write_text, writing
 from farflung.training.folder import ASKED, CONFIG, FORMAT_VERSION, SUMMARY, RunFolder
 from farflung.training.launcher import Workers
 from farflung.training.options import Options
-from farflung.training.progress import printable
 from farflung.training.spread import choose_spread
 
-_ONLY_FOR_THE_TABLE = ("bandwidth", "latency", "network", "step_time", "target_accuracy")
+_ONLY_FOR_THE_TABLE = (*PRICING_OPTIONS, "target_accuracy")
 _MAY_CHANGE = {*MAY_CHANGE_ON_RESUME} - {"max_steps", "epochs", "schedule_steps"}
 
 

@@ -21,10 +21,10 @@ from farflung.cli.settings import make_options
 from farflung.cli.shipped import find_recipe, list_recipes
 from farflung.comm.torchrun import current_launch
 from farflung.errors import BadInputError, FarflungError
+from farflung.phrases import printable
 from farflung.training.execute import execute
 from farflung.training.folder import CONFIG, RunFolder
 from farflung.training.options import Options
-from farflung.training.progress import printable
 
 DONE, FAILED, BAD_INPUT, BELOW_TARGET, INTERRUPTED = 0, 1, 2, 21, 130
 

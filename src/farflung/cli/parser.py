@@ -1,7 +1,6 @@
 """The command's arguments and its help."""
 
 import argparse
-import dataclasses
 import functools
 import inspect
 import re
@@ -15,7 +14,7 @@ from farflung.choices import Catalog
 from farflung.cli.recipes import option_key
 from farflung.cli.settings import CATALOGS, FIELDS
 from farflung.errors import BadInputError, suggestion
-from farflung.network.descriptions import Pricing
+from farflung.network.descriptions import PRICING_OPTIONS
 from farflung.training.agreement import MAY_CHANGE_ON_RESUME
 from farflung.training.options import Options
 from farflung.validation import annotations_of
@@ -102,7 +101,7 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str, arguments: Seq
         parser.add_argument("runs", metavar="RUN", nargs="+", help="a run folder, finished or not, or a folder of them")
         parser.add_argument("--out", metavar="FILE", help="the page (default: report.html, inside a single folder)")
         parser.add_argument("--target-accuracy", metavar="X", help="time the runs to this accuracy, from 0 to 1")
-        _add_options(parser, [field.name for field in dataclasses.fields(Pricing)], hidden=())
+        _add_options(parser, PRICING_OPTIONS, hidden=())
         return
     if command == "resume":
         parser.add_argument("run", metavar="RUN", help="the run folder; options that are not given stay as they were")

@@ -8,15 +8,15 @@ from typing import Any
 
 from farflung.cli.contenders import Contender, make_contenders
 from farflung.cli.tables import print_table
-from farflung.errors import BadInputError, format_bytes
+from farflung.errors import BadInputError
 from farflung.garbage import collection_paused
 from farflung.network.descriptions import Pricing
 from farflung.network.units import format_rate, format_seconds
 from farflung.nodes.randomness import preserved_globals
+from farflung.phrases import format_bytes, printable
 from farflung.report.plan import GOOD_UTILIZATION, Forecast, forecast
 from farflung.report.subject import Subject, make_subject, parse_parameters
 from farflung.strategies.catalog import STRATEGIES
-from farflung.training.progress import printable
 from farflung.training.spread import default_node_count
 from farflung.validation import checked
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from farflung.errors import BadInputError
+from farflung.errors import BadInputError, require_format
 from farflung.training.folder import FORMAT_VERSION
 from farflung.yaml_files import read_mapping
 
@@ -21,8 +21,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
         values |= {key: _expanded(key, values[key]) for key in _PATHS if isinstance(values.get(key), str)}
     except BadInputError as error:
         raise BadInputError(f"Cannot use the recipe {path}: {error}.") from None
-    if (version := values.pop("format_version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
-        raise BadInputError(f"The recipe {path} has format {version}, which needs a newer farflung.")
+    require_format(f"The recipe {path}", values.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     return values
 
 

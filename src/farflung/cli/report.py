@@ -6,10 +6,10 @@ from typing import Any
 from farflung.cli.tables import print_table
 from farflung.errors import BadInputError
 from farflung.network.descriptions import Pricing
+from farflung.phrases import printable
 from farflung.report.comparison import Comparison, compare_runs
 from farflung.report.runs import find_runs
 from farflung.report.table import as_text
-from farflung.training.progress import printable
 from farflung.validation import Share, checked
 
 REPORT = "report.html"

@@ -14,7 +14,7 @@ from farflung.models.catalog import MODELS
 from farflung.optim.catalog import OPTIMIZERS
 from farflung.strategies.catalog import STRATEGIES
 from farflung.training.image_options import inapplicable_to
-from farflung.training.options import RIVALS, Options
+from farflung.training.options import RIVALS, Options, refuse_rivals
 from farflung.training.schedules import SCHEDULES
 from farflung.validation import annotations_of, checked
 
@@ -57,9 +57,8 @@ def merged(typed: dict[str, Any], stored: dict[str, Any], recipe: Path | None) -
 
 
 def checked_options(settings: dict[str, Any]) -> Options:
-    for first, second in RIVALS:  # Options cannot tell a default that was typed from one that was not.
-        if not any(is_null(settings.get(name)) for name in (first, second)):
-            raise BadInputError(f"{first} and {second} both set the same thing. Give one of them.")
+    # Options cannot tell a default that was typed from one that was not.
+    refuse_rivals(lambda name: not is_null(settings.get(name)))
     return Options(**_nested(settings))
 
 

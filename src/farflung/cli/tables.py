@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from farflung.training.progress import printable
+from farflung.phrases import one_line, printable
 
 
 def print_table(rows: Sequence[Sequence[str]], notes: Sequence[str]) -> None:
     """The first row is the header, which wraps. Cells never do, so that a row can be searched and copied."""
-    header, *body = [[" ".join(printable(cell).split()) for cell in row] for row in rows]
+    header, *body = [[one_line(printable(cell)) for cell in row] for row in rows]
     widths = [
         max(*(cell_len(row[column]) for row in body), *map(len, title.split()), len(title) // 2 + 1)
         for column, title in enumerate(header)

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from farflung.comm.packing import bytes_of
 from farflung.comm.transport import Pending, Transport
 from farflung.errors import PeerLostError
 
@@ -92,7 +93,7 @@ class DistributedTransport(Transport):
     def broadcast(self, tensor: Tensor) -> None:
         wire = tensor.detach().to(self._wire_device).contiguous()
         with self._waiting():
-            dist.broadcast(_as_bytes(wire), self._ranks[0], group=self._data)
+            dist.broadcast(bytes_of(wire), self._ranks[0], group=self._data)
         tensor.detach().copy_(wire)
 
     def swap(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
@@ -101,7 +102,7 @@ class DistributedTransport(Transport):
         # NCCL has no tags, so the order is fixed. Receives come first: gloo tells the sender when one is ready, and
         # behind this process's own data that word would leave the link idle in one direction.
         operations = [
-            dist.P2POp(operation, _as_bytes(tensors[peer]), self._ranks[peer], self._data)
+            dist.P2POp(operation, bytes_of(tensors[peer]), self._ranks[peer], self._data)
             for operation, tensors in ((dist.irecv, arriving), (dist.isend, leaving))
             for peer in sorted(tensors)
         ]
@@ -122,11 +123,6 @@ class DistributedTransport(Transport):
             texts = [torch.empty_like(mine) for _ in range(self.size)]
             dist.all_gather(texts, mine, group=self._control)
         return [json.loads(text.numpy().tobytes()) for text in texts]
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    """Back ends know few dtypes, and all of them know bytes."""
-    return tensor.view(-1).view(torch.uint8)
 
 
 @contextlib.contextmanager

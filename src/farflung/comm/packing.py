@@ -37,5 +37,5 @@ def swap_packed(
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    """A view where the tensor is contiguous."""
+    """A view where the tensor is contiguous. Back ends know few dtypes, and all of them know bytes."""
     return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)

@@ -73,7 +73,7 @@ def load_data(named: Named | Path, data_dir: Path | None, needs: TextNeeds) -> t
         data_dir = path
     if data_dir is None and choice.name in _AT_A_PATH:
         raise BadInputError(f"The data {choice.name} needs a path. Give it as data_dir, or in place of the name.")
-    if data_dir is not None and "data_dir" not in choice.parameter_names():
+    if data_dir is not None and "data_dir" not in choice.parameter_names:
         hint = "Did you mean --data fashion-mnist?" if choice.name == DEFAULT_DATA else "Leave it out."
         raise BadInputError(f"data_dir does not apply to {choice.name}, which needs no files. {hint}")
     data_dir = data_dir and data_dir.absolute()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from farflung.errors import BadInputError
+from farflung.phrases import one_line
 
 MOST_PIXELS = 80_000_000
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
@@ -47,7 +48,7 @@ def decode(content: Path | bytes, name: str) -> Tensor:
     except MemoryError:
         raise
     except Exception as error:  # Each of Pillow's readers has its own ways to fail.
-        reason = " ".join(str(getattr(error, "strerror", None) or error).split())
+        reason = one_line(getattr(error, "strerror", None) or error)
     raise BadImageError(f"Cannot read the image {name}: {reason}. Replace it, or set skip_bad_images.")
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from farflung.errors import BadInputError, format_bytes
+from farflung.errors import BadInputError
+from farflung.phrases import format_bytes, one_line
 
 _ALTERNATIVES = "Point --data-dir at a folder with the files, or use the built-in fashion-mnist-sample."
 _CHUNK_BYTES = 2**16
@@ -109,4 +110,4 @@ def _chunks(url: str, max_bytes: int, timeout: float, deadline: float) -> Iterat
         raise _DownloadError(f"the server answered with status {error.code}") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
         reason = error.reason if isinstance(error, urllib.error.URLError) else error
-        raise _DownloadError(" ".join(str(reason).split())) from None
+        raise _DownloadError(one_line(reason)) from None

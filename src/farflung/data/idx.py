@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from farflung.errors import BadInputError, format_bytes
+from farflung.errors import BadInputError
+from farflung.phrases import format_bytes
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _UNSIGNED_BYTES_MAGIC = b"\x00\x00\x08"

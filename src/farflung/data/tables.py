@@ -18,6 +18,7 @@ from farflung.data.source import DataSource
 from farflung.data.text import USUAL_HELD_OUT, ContextLength, TextNeeds, text_source
 from farflung.errors import BadInputError, suggestion
 from farflung.extras import require
+from farflung.phrases import one_line
 
 _VAL_SPLITS = ("validation", "valid", "val", "dev", "test")
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
@@ -42,7 +43,7 @@ def hugging_face(
         splits = datasets.load_dataset(repository, config, cache_dir=data_dir and str(data_dir))
     except Exception as error:  # The hub, the network and each format have errors of their own.
         raise BadInputError(
-            f"{repository} is no file or folder, and Hugging Face cannot give it: {_one_line(error)}"
+            f"{repository} is no file or folder, and Hugging Face cannot give it: {one_line(error)}"
         ) from None
     train, val = _split_names(repository, list(splits), train_split, val_split)
     reader = _Reader(repository, image_column, label_column, text_column, context_length)
@@ -69,7 +70,7 @@ def parquet(
             patterns = [glob.escape(str(path)) for path in files[split]]
             return datasets.Dataset.from_parquet(patterns, cache_dir=str(cache_dir() / "parquet"))
         except Exception as error:
-            raise BadInputError(f"Cannot read {data_dir} as Parquet: {_one_line(error.__cause__ or error)}") from None
+            raise BadInputError(f"Cannot read {data_dir} as Parquet: {one_line(error.__cause__ or error)}") from None
 
     reader = _Reader(str(data_dir), image_column, label_column, text_column, context_length)
     return reader.source(read(train), read(val) if val else None, needs)
@@ -188,7 +189,3 @@ class _Reader:
 def _texts(split: Any, column: str) -> Iterator[str]:
     for rows in split.select_columns([column]).iter(batch_size=256):
         yield "".join(text if text.endswith("\n") else text + "\n" for text in rows[column] if text)
-
-
-def _one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())

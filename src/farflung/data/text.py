@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 from farflung.data.source import DataSource
 from farflung.errors import BadInputError
 from farflung.extras import require
+from farflung.phrases import one_line
 
 ContextLength = Annotated[int, Field(ge=2, le=2**31)]
 HeldOutShare = Annotated[float, Field(ge=0, lt=1)]
@@ -108,4 +109,4 @@ def load_tokenizer(name: str) -> Any:
     try:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise BadInputError(f"Cannot load the tokenizer {name}: {' '.join(str(error).split())}") from None
+        raise BadInputError(f"Cannot load the tokenizer {name}: {one_line(error)}") from None

@@ -7,8 +7,8 @@ from torch import nn
 from farflung.errors import BadInputError, suggestion
 from farflung.extras import require
 from farflung.models.images import blaming_size, image_shape, try_one_image
-from farflung.models.messages import first_line
 from farflung.models.needs import Needs
+from farflung.phrases import first_line
 
 
 def names() -> list[str]:

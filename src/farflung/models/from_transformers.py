@@ -11,8 +11,8 @@ from torch import nn
 
 from farflung.errors import BadInputError
 from farflung.extras import require
-from farflung.models.messages import first_line
 from farflung.models.needs import Needs
+from farflung.phrases import first_line
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from farflung.errors import BadInputError
-from farflung.models.messages import first_line
+from farflung.phrases import first_line
 from farflung.validation import Count, checked
 
 

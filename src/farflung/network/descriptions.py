@@ -39,7 +39,7 @@ class Pricing:
     @classmethod
     def of(cls, settings: Mapping[str, Any], reads_files: bool = True) -> "Pricing":
         """Takes its options from these settings, and checks all that does not depend on the node count."""
-        given = {field.name: settings.get(field.name) for field in dataclasses.fields(cls)}
+        given = {name: settings.get(name) for name in PRICING_OPTIONS}
         if given["network"] is not None and not isinstance(given["network"], Mapping):
             given["network"] = _preset_or_file(str(given["network"]), reads_files)
         pricing = cls(**given)
@@ -75,6 +75,9 @@ class Pricing:
         return Network(
             f"{preset} ({text})" if preset else text, sites, matrices[0], matrices[1], matrices[2], sites + 1.0
         )
+
+
+PRICING_OPTIONS = tuple(field.name for field in dataclasses.fields(Pricing))
 
 
 def _preset_or_file(name: str, reads_files: bool) -> str | dict[str, Any]:

@@ -12,11 +12,9 @@ from typing import Any
 
 from farflung.errors import BadInputError
 from farflung.network.clock import Clock, run_clock
-from farflung.network.descriptions import Pricing
+from farflung.network.descriptions import PRICING_OPTIONS, Pricing
+from farflung.phrases import printable
 from farflung.report.runs import Run, is_number
-from farflung.training.progress import printable
-
-_PRICING = [field.name for field in dataclasses.fields(Pricing)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +78,7 @@ class Comparison:
     def differing_settings(self) -> dict[str, list[str]]:
         """Each group's value of the settings that are not the same for all."""
         runs = [[member.run for member in group.members] for group in self.groups]
-        keys = dict.fromkeys(key for some in runs for run in some for key in run.settings if key not in _PRICING)
+        keys = dict.fromkeys(key for some in runs for run in some for key in run.settings if key not in PRICING_OPTIONS)
         keys = dict.fromkeys(sorted(keys, key=lambda key: not key.startswith("strategy")))
         table = {
             printable(key): [", ".join(dict.fromkeys(_text(run.settings.get(key)) for run in some)) for some in runs]
@@ -148,7 +146,7 @@ def _grouped(members: list[Priced]) -> list[Group]:
     """Seeds of one setting must also be named alike, since the settings cannot tell two Python objects apart."""
     alike = defaultdict(list)
     for member in members:
-        settings = {key: value for key, value in member.run.settings.items() if key not in ("seed", *_PRICING)}
+        settings = {key: value for key, value in member.run.settings.items() if key not in ("seed", *PRICING_OPTIONS)}
         stem, settings["numbered"] = re.subn(r"[\W_]*(seed[\W_]*)?\d+$", "", member.run.name)
         by_name_alone = re.search(r"seed[\W_]*\d+$", member.run.name) and not member.run.rows
         alike[stem, None if by_name_alone else json.dumps(settings, sort_keys=True, default=str)].append(member)

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from farflung.errors import BadInputError
+from farflung.phrases import first_line
 
 META = torch.device("meta")
 _LARGEST_REAL = 2**24
@@ -39,7 +40,7 @@ def build_hollow(build: Callable[[], Any]) -> Any:
     except RuntimeError as error:
         if sum(sizes) > _LARGEST_BUILT:
             raise BadInputError(
-                f"The model cannot be built without its values ({str(error).splitlines()[0][:120]}), and is too "
+                f"The model cannot be built without its values ({first_line(error)[:120]}), and is too "
                 "large to build with them. Give its size with --parameters."
             ) from None
     model = build()  # It reads or moves its weights while it is built.

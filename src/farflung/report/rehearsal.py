@@ -16,6 +16,7 @@ from farflung.comm.transport import Transport
 from farflung.errors import BadInputError, FarflungError
 from farflung.nodes.nodes import Nodes
 from farflung.optim.catalog import OptimizerRecipe
+from farflung.phrases import first_line
 from farflung.report.hollow import META, Hollow
 from farflung.strategies.base import Stage, Strategy
 from farflung.strategies.context import Context, Plan
@@ -61,7 +62,7 @@ def rehearse(
             raise
         raise BadInputError(
             f"{type(strategy).__name__} reads the values of weights or gradients, which a plan does not have "
-            f"({str(error).splitlines()[0][:120]}). Train it for a few steps, and price that run with farflung report."
+            f"({first_line(error)[:120]}). Train it for a few steps, and price that run with farflung report."
         ) from None
     rounds = {event for events in alike for event in events if isinstance(event, Round)}
     inbox = max((sent.total // num_nodes if sent.operation != "ring" else 0 for sent in rounds), default=0)

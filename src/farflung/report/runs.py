@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from farflung.errors import BadInputError
+from farflung.errors import BadInputError, require_format
+from farflung.phrases import printable
 from farflung.training.execute import Trained
 from farflung.training.files import read_json, read_records
 from farflung.training.folder import ASKED, CONFIG, FORMAT_VERSION, METRICS, PARTITION, SUMMARY, TRAFFIC
-from farflung.training.progress import printable
 from farflung.training.traffic_file import TrafficRecord, read_traffic
 from farflung.yaml_files import read_mapping
 
@@ -58,8 +58,7 @@ def find_runs(paths: Iterable[Path]) -> list[Run]:
 
 def read_run(folder: Path, name: str) -> Run:
     settings = read_mapping(folder / CONFIG, "run's settings")
-    if (version := settings.pop("format_version", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
-        raise BadInputError(f"{folder} has format {version}, which needs a newer farflung.")
+    require_format(folder, settings.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     counts = read_json(folder / PARTITION).get("class_counts")
     summary, failure = read_json(folder / SUMMARY), read_json(folder / ASKED).get("failure")
     return Run(

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from farflung.errors import format_bytes
+from farflung.phrases import format_bytes, one_line
 
 # Okabe and Ito's colours, which people with any common kind of colour blindness can tell apart. Yellow is too faint.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000")
@@ -48,7 +48,7 @@ def look_of(index: int) -> dict[str, Any]:
 
 
 def shortened(name: str, longest: int = 44) -> str:
-    name = " ".join(name.split())
+    name = one_line(name)
     return name if len(name) <= longest else f"{name[: longest // 2 - 1]}…{name[-longest // 2 :]}"
 
 

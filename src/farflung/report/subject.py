@@ -47,7 +47,7 @@ def make_subject(options: Options, num_nodes: int, parameters: int | None) -> Su
     assert isinstance(options.model, str | Mapping)
     choice = MODELS.choose(options.model)
     # The default data is images. A text model is planned without it.
-    if options.data is None and not parameters and "vocab_size" in choice.parameter_names():
+    if options.data is None and not parameters and "vocab_size" in choice.parameter_names:
         sizes, shard_sizes = _BYTE_TEXT, None
     else:
         datasets, shard_sizes = _data(options, num_nodes, Needs() if parameters else needs_of(choice))
@@ -55,7 +55,7 @@ def make_subject(options: Options, num_nodes: int, parameters: int | None) -> Su
     if parameters:
         name, model = "a transformer", transformer_of(parameters)
     else:
-        if "pretrained" in choice.parameter_names():
+        if "pretrained" in choice.parameter_names:
             choice = dataclasses.replace(choice, options=choice.options | {"pretrained": False})
         name, model = choice.name, checked_module(build_hollow(lambda: choice(**sizes)))
     if options.dtype:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from farflung.errors import format_bytes
 from farflung.network.units import format_rate, format_seconds
+from farflung.phrases import format_bytes
 from farflung.report.comparison import Comparison, Group, latest, of_summary
 
 NOTHING = "\N{EN DASH}"

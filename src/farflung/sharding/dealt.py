@@ -14,7 +14,7 @@ from farflung.nodes.copies import replicate
 from farflung.sharding.boxes import Boxes, all_of, boxes_of, cut, grid_along, shape_of
 from farflung.sharding.copied import Convolution, CopiedWeights
 from farflung.sharding.devices import Move
-from farflung.sharding.mesh import Mesh
+from farflung.sharding.mesh import WEIGHT_MODES, Mesh
 from farflung.sharding.tile import Tile
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")  # All other state of an elementwise optimizer has its weight's shape.
@@ -33,7 +33,7 @@ def split_weights(model: nn.Module, mode: str) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if id(parameter) in chosen}
 
 
-class Share:
+class Portion:
     """Which numbers of one tensor each device holds: always a run of consecutive ones."""
 
     def __init__(self, shape: torch.Size, stays_split: bool, devices: int) -> None:
@@ -56,16 +56,11 @@ class Share:
         return range(rows.start * width, rows.stop * width)
 
 
-def deal(model: nn.Module, mesh: Mesh) -> dict[str, Share]:
+def deal(model: nn.Module, mesh: Mesh) -> dict[str, Portion]:
     """By every name of each tensor. Each trainable number has one owner, so no number travels twice between nodes."""
-    kept = {
-        id(weight)
-        for mode in ("conv", "linear")
-        if mode in mesh.modes
-        for weight in split_weights(model, mode).values()
-    }
+    kept = {id(weight) for mode in WEIGHT_MODES if mode in mesh.modes for weight in split_weights(model, mode).values()}
     return {
-        name: Share(parameter.shape, id(parameter) in kept, mesh.devices)
+        name: Portion(parameter.shape, id(parameter) in kept, mesh.devices)
         for name, parameter in model.named_parameters(remove_duplicate=False)
         if parameter.requires_grad or id(parameter) in kept
     }
@@ -76,8 +71,8 @@ class DealtWeights(CopiedWeights):
 
     def __init__(self, model: nn.Module, mesh: Mesh, inside: Transport) -> None:
         super().__init__(model, mesh, inside)
-        self._shares, self._index = deal(model, mesh), inside.rank
-        own = [self._shares[name].span(self._index) for name in self.whole_layout.names]
+        self._portions, self._index = deal(model, mesh), inside.rank
+        own = [self._portions[name].span(self._index) for name in self.whole_layout.names]
         self._lengths = torch.tensor([len(span) for span in own])
         self._starts = torch.tensor(
             [at.start + span.start for at, span in zip(self.whole_layout.spans, own, strict=True)]
@@ -87,7 +82,7 @@ class DealtWeights(CopiedWeights):
         """Also frees `model`'s own weights, which keep only their shapes."""
         part = replicate(model)
         for (name, parameter), original in zip(part.named_parameters(), model.parameters(), strict=True):
-            if name in self._shares:
+            if name in self._portions:
                 parameter.data = self.own_weight(name, parameter.data).clone()
                 original.data = original.new_zeros(()).expand(original.shape)
         return part
@@ -115,10 +110,10 @@ class DealtWeights(CopiedWeights):
 
     def whole_weights(self, named: Mapping[str, Any], wanted: bool = True) -> dict[str, Any]:
         join = functools.partial(self._joined, self.inside.share(wanted))
-        return {name: join(name, value) if name in self._shares else value for name, value in named.items()}
+        return {name: join(name, value) if name in self._portions else value for name, value in named.items()}
 
     def own_weight(self, name: str, whole: Tensor) -> Tensor:
-        return self._shares[name].of(whole, self._index) if name in self._shares else whole
+        return self._portions[name].of(whole, self._index) if name in self._portions else whole
 
     def whole_state(self, tree: Any, wanted: bool) -> Any:
         join = functools.partial(self._joined, self.inside.share(wanted))
@@ -145,18 +140,18 @@ class DealtWeights(CopiedWeights):
     @contextlib.contextmanager
     def _weights_of(self, module: nn.Module) -> Iterator[None]:
         """Puts a stand-in of the whole shape in each part's place: a tile, or a copy gathered for this pass."""
-        parts = {name: part for name, part in module.named_parameters() if name in self._shares}
-        gathered = [name for name in parts if not self._shares[name].stays_split]
+        parts = {name: part for name, part in module.named_parameters() if name in self._portions}
+        gathered = [name for name in parts if not self._portions[name].stays_split]
         with torch.no_grad():
-            wholes = self._devices.move_all([(parts[name], self._shares[name].gathering()) for name in gathered])
+            wholes = self._devices.move_all([(parts[name], self._portions[name].gathering()) for name in gathered])
         copies = {
-            name: nn.Parameter(w.view(self._shares[name].shape)) for name, w in zip(gathered, wholes, strict=True)
+            name: nn.Parameter(w.view(self._portions[name].shape)) for name, w in zip(gathered, wholes, strict=True)
         }
         tiles = {
             name: Tile(
                 part.detach().requires_grad_(part.requires_grad),
-                self._shares[name].shape,
-                self._shares[name].grid,
+                self._portions[name].shape,
+                self._portions[name].grid,
                 self._devices,
             )
             for name, part in parts.items()
@@ -178,7 +173,7 @@ class DealtWeights(CopiedWeights):
         grads = {name: copy.grad.to_dense() for name, copy in copies.items() if copy.grad is not None}
         del copies, wholes
         moves = [
-            (grad.reshape(self._shares[name].cut_as), self._shares[name].gathering().back())
+            (grad.reshape(self._portions[name].cut_as), self._portions[name].gathering().back())
             for name, grad in grads.items()
         ]
         for name, total in zip(grads, self._devices.move_all(moves), strict=True):
@@ -189,9 +184,9 @@ class DealtWeights(CopiedWeights):
 
     def _joined(self, wanted: list[bool], name: str, part: Tensor) -> Tensor:
         """On the CPU, since a node's whole state need not fit on one of its devices."""
-        share = self._shares[name]
-        whole = self._devices.move(part.detach().view(shape_of(share.boxes[self._index])), share.gathering(wanted))
-        return whole.view(share.shape).cpu() if wanted[self._index] else whole
+        portion = self._portions[name]
+        whole = self._devices.move(part.detach().view(shape_of(portion.boxes[self._index])), portion.gathering(wanted))
+        return whole.view(portion.shape).cpu() if wanted[self._index] else whole
 
     def _converted(self, tree: Any, convert: Callable[[str, Tensor], Tensor], lengths: list[int]) -> Any:
         """Elementwise stages keep only rows and optimizers, beside plain numbers."""

@@ -5,17 +5,18 @@ from typing import Any
 
 from torch import nn
 
-from farflung.errors import format_bytes
+from farflung.nodes.channels_last import is_convolutional
+from farflung.phrases import format_bytes
 from farflung.sharding.copied import input_grid
 from farflung.sharding.dealt import deal, split_weights
-from farflung.sharding.mesh import Mesh
+from farflung.sharding.mesh import WEIGHT_MODES, Mesh
 
 
 def weight_bytes_per_device(model: nn.Module, mesh: Mesh) -> int:
     """On the first device, which holds the most."""
-    shares = deal(model, mesh) if mesh.splits_weights else {}
+    portions = deal(model, mesh) if mesh.splits_weights else {}
     return sum(
-        parameter.itemsize * (len(shares[name].span(0)) if name in shares else parameter.numel())
+        parameter.itemsize * (len(portions[name].span(0)) if name in portions else parameter.numel())
         for name, parameter in model.named_parameters()
     )
 
@@ -42,7 +43,7 @@ def overview(model: nn.Module, mesh: Mesh, num_nodes: int, batch_size: int) -> s
 
 
 def _what_is_split(model: nn.Module, mesh: Mesh, mode: str, batch_size: int) -> str:
-    if mode in ("conv", "linear"):
+    if mode in WEIGHT_MODES:
         if not (weights := split_weights(model, mode)):
             return f"nothing, since the model has no {mode} layer"
         total = sum(weight.nbytes for weight in weights.values())
@@ -53,7 +54,7 @@ def _what_is_split(model: nn.Module, mesh: Mesh, mode: str, batch_size: int) -> 
     if (mesh.batch if mode == "batch" else mesh.height * mesh.width) == 1:
         return "nothing, since the mesh leaves it no devices"
     if mode == "spatial":
-        if not any(isinstance(layer, nn.Conv2d) for layer in model.modules()):
+        if not is_convolutional(model):
             return "nothing, since the model has no 2D convolution"
         return f"images in {mesh.height} x {mesh.width} tiles"
     if not any(input_grid(mesh, layer) for layer in model.modules()):

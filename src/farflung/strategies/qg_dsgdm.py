@@ -49,7 +49,7 @@ class QuasiGlobalStep(Mix):
         self.per_node.m = torch.zeros_like(ctx.params)
 
     def traffic_key(self, ctx: Context) -> Hashable:
-        return super().traffic_key(ctx)
+        return super().traffic_key(ctx)  # Restated, since a new __call__ does not inherit the promise.
 
     def __call__(self, ctx: Context) -> None:
         options, beta, rows = self.options, self.options.momentum, range(len(ctx.node_ids))

@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from farflung.comm.packing import bytes_of
 from farflung.comm.transport import Transport
 from farflung.data.batching import map_tensors
 from farflung.data.shard import Shard
 from farflung.errors import BadInputError
+from farflung.network.descriptions import PRICING_OPTIONS
 from farflung.nodes.randomness import seed_globals
 from farflung.training.datasets import Datasets
 
@@ -29,7 +31,7 @@ _MAY_DIFFER_BY_HOST = (
 )
 MAY_CHANGE_ON_RESUME = (
     *_MAY_DIFFER_BY_HOST,
-    *("devices_per_node", "sharding", "mesh", "bandwidth", "latency", "network", "step_time"),
+    *("devices_per_node", "sharding", "mesh", *PRICING_OPTIONS),
     *("processes", "backend", "micro_batch_size", "log_interval", "format_version"),
     *("max_steps", "epochs", "schedule_steps", "val_interval", "val_size", "val_nodes"),
     *("val_epochs", "val_at_start", "val_batch_size", "target_accuracy", "activation_checkpointing", "compile"),
@@ -97,7 +99,7 @@ def checksum(tree: Any) -> str:
 
     def add(tensor: Tensor) -> Tensor:
         nonlocal total
-        total = zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, total)
+        total = zlib.crc32(bytes_of(tensor.cpu()).numpy().data, total)
         return tensor
 
     map_tensors(add, tree)

@@ -119,19 +119,19 @@ def open_datasets(options: Options, num_nodes: int, needs: Needs) -> Datasets:
         raise BadInputError("partition splits one indexable training set. Leave it out for a function or an iterable.")
     val = HeldOut(val_sources, options.val_size) if val_sources else None
     return Datasets(
-        options,
-        num_nodes,
-        train,
-        val,
-        test,
-        description,
-        sizes,
-        partition,
-        class_counts,
-        data_dir,
-        augmentation,
-        skipped,
-        preprocessing,
+        options=options,
+        num_nodes=num_nodes,
+        train=train,
+        val=val,
+        test=test,
+        description=description,
+        sizes=sizes,
+        partition=partition,
+        class_counts=class_counts,
+        data_dir=data_dir,
+        augmentation=augmentation,
+        skipped_images=skipped,
+        preprocessing=preprocessing,
     )
 
 
@@ -149,7 +149,7 @@ def _partition(
     """The shards, and each one's count of every class if the labels are at hand."""
     if len(train) < num_nodes:
         raise BadInputError(f"{len(train)} training samples are too few for {num_nodes} nodes. Lower num_nodes.")
-    labels = train.labels() if "labels" in choice.parameter_names() else train.listed_labels()
+    labels = train.labels() if "labels" in choice.parameter_names else train.listed_labels()
     parts = choice(samples=len(train), labels=labels, num_nodes=num_nodes, seed=options.seed, shuffle=options.shuffle)
     parts = [torch.as_tensor(part, dtype=torch.int64) for part in parts]
     if len(parts) != num_nodes or not all(map(len, parts)):

@@ -122,21 +122,21 @@ def prepare(options: Options, started: float, launch: Launch | None = None) -> J
     options = dataclasses.replace(options, model=model)  # Or each worker would get the user's copy too.
     datasets = dataclasses.replace(datasets, options=options)
     return Job(
-        options,
-        spread,
-        strategy,
-        optimizer,
-        lr,
-        pricing,
-        model,
-        datasets,
-        dtype,
-        torch.get_default_dtype(),
-        device,
-        backend,
-        settings,
-        facts,
-        started,
+        options=options,
+        spread=spread,
+        strategy=strategy,
+        optimizer=optimizer,
+        lr=lr,
+        pricing=pricing,
+        model=model,
+        datasets=datasets,
+        dtype=dtype,
+        default_dtype=torch.get_default_dtype(),
+        device=device,
+        backend=backend,
+        settings=settings,
+        facts=facts,
+        started=started,
     )
 
 
@@ -182,7 +182,7 @@ def _model(options: Options, choice: Choice | None, datasets: Datasets) -> tuple
     description: Any = describe_object(options.model)
     model: Any = options.model
     if choice:
-        sizes = datasets.model_sizes() if {*MODELS.supplied} & choice.parameter_names() else {}
+        sizes = datasets.model_sizes() if {*MODELS.supplied} & choice.parameter_names else {}
         seed_globals(options.seed, "first weights")
         model, description = choice(**sizes), choice.describe()
     elif not isinstance(model, nn.Module):

@@ -13,11 +13,12 @@ from farflung.comm.comm import Comm
 from farflung.comm.torchrun import current_launch
 from farflung.comm.transport import Transport
 from farflung.data.batching import Batcher
-from farflung.errors import BadInputError, format_bytes
+from farflung.errors import BadInputError
 from farflung.nodes.copies import replicate
 from farflung.nodes.layout import Layout
 from farflung.nodes.losses import default_loss
 from farflung.nodes.nodes import Nodes
+from farflung.phrases import format_bytes
 from farflung.strategies.context import Context, Plan
 from farflung.strategies.pipeline import Pipeline
 from farflung.threads import Threads

@@ -33,6 +33,12 @@ RIVALS = (
 Function = Callable[..., Any]
 
 
+def refuse_rivals(is_given: Callable[[str], bool]) -> None:
+    for first, second in RIVALS:
+        if is_given(first) and is_given(second):
+            raise BadInputError(f"{first} and {second} both set the same thing. Give one of them.")
+
+
 def _option(default: Any, meaning: str) -> Any:
     return dataclasses.field(default=default, metadata={"help": meaning})
 
@@ -208,9 +214,7 @@ class Options(Checked):
         for name in ("out", "data_dir", "init_from"):
             if (path := getattr(self, name)) is not None:
                 object.__setattr__(self, name, path.expanduser())
-        for first, second in RIVALS:
-            if all(getattr(self, name) != getattr(Options, name) for name in (first, second)):
-                raise BadInputError(f"{first} and {second} both set the same thing. Give one of them.")
+        refuse_rivals(lambda name: getattr(self, name) != getattr(Options, name))
         if self.micro_batch_size and not self.total_batch_size and self.micro_batch_size > self.batch_size:
             raise BadInputError(
                 f"micro_batch_size {self.micro_batch_size} is more than batch_size {self.batch_size}. "

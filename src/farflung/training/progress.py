@@ -1,6 +1,5 @@
 """Shows a run: a live display on a terminal, plain lines elsewhere, and a closing summary."""
 
-import re
 import sys
 import time
 from collections.abc import Callable
@@ -14,8 +13,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from farflung.errors import format_bytes
 from farflung.network.units import format_rate, format_seconds
+from farflung.phrases import format_bytes, printable
 from farflung.training.loggers import Loggers
 from farflung.training.observer import Observer, StepInfo
 
@@ -145,11 +144,6 @@ class Display(Observer):
 
     def _print(self, text: str) -> None:
         self._console.print(printable(text))
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that a name from a user's file cannot steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def _scores(metrics: dict[str, Any], prefix: str) -> str:

@@ -99,7 +99,7 @@ class Schedule:
 
     def __call__(self, done: int) -> float:
         """The multiplier for the step that follows `done` completed ones."""
-        named = isinstance(self.shape, Choice) and "position" in self.shape.parameter_names()
+        named = isinstance(self.shape, Choice) and "position" in self.shape.parameter_names
         position = Position(done, self.steps, self.warmup_steps, self.steps_per_epoch)
         multiplier = float(self.shape(position) if named else self.shape(done))
         if not 0 <= multiplier < math.inf:

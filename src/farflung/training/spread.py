@@ -11,7 +11,7 @@ from farflung.nodes.layout import trainable
 from farflung.nodes.placement import Placement
 from farflung.sharding.copied import CopiedWeights, check_model
 from farflung.sharding.dealt import DealtWeights, deal
-from farflung.sharding.mesh import Mesh, choose_mesh
+from farflung.sharding.mesh import WEIGHT_MODES, Mesh, choose_mesh
 from farflung.strategies.base import Stage, Strategy
 from farflung.strategies.catalog import describe_strategy
 from farflung.threads import split_evenly
@@ -86,7 +86,7 @@ def check_sharding(mesh: Mesh, model: nn.Module, strategy: Strategy, whole_optim
     check_model(model)
     if not mesh.splits_weights:
         return
-    modes = " and ".join(mode for mode in mesh.modes if mode in ("conv", "linear"))
+    modes = " and ".join(mode for mode in mesh.modes if mode in WEIGHT_MODES)
     advice = f"and the sharding {modes} leaves each device a part of each. Use batch or spatial, which keep them whole."
     if whole_optimizer:
         raise BadInputError(f"The optimizer {whole_optimizer} needs whole tensors, {advice}")
@@ -97,8 +97,8 @@ def check_sharding(mesh: Mesh, model: nn.Module, strategy: Strategy, whole_optim
                 f"With these options, the stage {name} of {describe_strategy(strategy)['name']} is not elementwise: "
                 f"it needs whole tensors, {advice}"
             )
-    shares = deal(model, mesh)
-    if not any(shares[name].span(mesh.devices - 1) for name in trainable(model)):
+    portions = deal(model, mesh)
+    if not any(portions[name].span(mesh.devices - 1) for name in trainable(model)):
         raise BadInputError(f"The model is too small to give {mesh.devices} devices a part each. Use fewer.")
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, get_args
 
 from farflung.comm.rounds import Events, Operation, Pattern, Round, Traffic, Wait, pack, unpack
-from farflung.errors import BadInputError
+from farflung.errors import BadInputError, require_format
 from farflung.training.files import read_records
+from farflung.training.options import MOST_NODES
 
 FORMAT_VERSION = 1
-_MOST_NODES = 1_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,9 +68,8 @@ def read_traffic(path: Path) -> TrafficRecord | None:
     lines, record = iter(read_records(path)), None
     try:
         first = next(lines)
-        if first["format_version"] != FORMAT_VERSION:
-            raise BadInputError(f"{path} has format {first['format_version']}, which needs a newer farflung.")
-        record = TrafficRecord(_count(first["num_nodes"], 1, _MOST_NODES), _count(first["weight_bytes"]))
+        require_format(path, first["format_version"], FORMAT_VERSION)
+        record = TrafficRecord(_count(first["num_nodes"], 1, MOST_NODES), _count(first["weight_bytes"]))
         _read_steps(lines, record)
     except BadInputError:
         raise

@@ -14,7 +14,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from farflung.errors import BadInputError
+from farflung.errors import BadInputError, require_format
 from farflung.training.checkpoints.trees import decode, encode
 from farflung.training.files import write_tensors, write_text
 
@@ -81,8 +81,7 @@ class Checkpoint:
             raise DamagedError(f"{path} is cut short or garbled") from None
         if text != _manifest_text(content):
             raise DamagedError(f"{path} does not match its checksum")
-        if content["format_version"] != FORMAT_VERSION:
-            raise BadInputError(f"{self.path} has format {content['format_version']}, which needs a newer farflung.")
+        require_format(self.path, content["format_version"], FORMAT_VERSION)
         if not all(
             nodes_in(name) or name in (WEIGHTS, f"{SHARED}.json", f"{SHARED}.safetensors") for name in content["files"]
         ):
