@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 import farflung
 from farflung.cli.main import main
-from farflung.cli.settings import FIELDS
+from farflung.cli.vocabulary import FIELDS
 from farflung.data.fashion_mnist import SAMPLE_DIR, fashion_mnist_sample
 from farflung.models.small import mlp
 

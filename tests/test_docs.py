@@ -10,7 +10,7 @@ from helpers import perceptron, points, read_metrics, train
 
 import farflung
 from farflung.cli.main import main
-from farflung.cli.settings import FIELDS
+from farflung.cli.vocabulary import FIELDS
 from farflung.data.fashion_mnist import SAMPLE_DIR
 from farflung.strategies.catalog import STRATEGIES
 

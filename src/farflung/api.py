@@ -13,7 +13,7 @@ from torch import nn
 from farflung.choices import Named
 from farflung.data.batching import Collate
 from farflung.nodes.losses import Loss
-from farflung.optim.catalog import OptimizerSpec, ParamGroups
+from farflung.optim.recipe import OptimizerSpec, ParamGroups
 from farflung.report.runs import Run, run_in_memory
 from farflung.sharding.mesh import Mode
 from farflung.strategies.base import Strategy

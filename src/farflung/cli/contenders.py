@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from farflung.cli.recipes import flatten, option_key, read_recipe
-from farflung.cli.settings import checked_options, is_null, merged
+from farflung.cli.settings import checked_options, merged
 from farflung.cli.shipped import find_recipe
+from farflung.cli.vocabulary import is_null
 from farflung.errors import BadInputError, suggestion
 from farflung.report.runs import MOST_RUNS
 from farflung.strategies.catalog import STRATEGIES, make_strategy

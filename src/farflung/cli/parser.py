@@ -1,18 +1,13 @@
 """The command's arguments and its help."""
 
 import argparse
-import functools
-import inspect
 import re
-import shutil
-import textwrap
-import typing
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NoReturn
 
-from farflung.choices import Catalog
+from farflung.cli.help_text import catalog_help, metavar_of
 from farflung.cli.recipes import option_key
-from farflung.cli.settings import CATALOGS, FIELDS
+from farflung.cli.vocabulary import CATALOGS, FIELDS
 from farflung.errors import BadInputError, suggestion
 from farflung.network.descriptions import PRICING_OPTIONS
 from farflung.training.agreement import MAY_CHANGE_ON_RESUME
@@ -28,8 +23,6 @@ _COMMANDS = {
     "plan": ("[STRATEGY ...] ", "predict each strategy's cost on a network, without training"),
     "recipes": ("", "list the recipes that --config takes by name"),
 }
-_METAVARS = {"normalize": "none|X,X", "sharding": "MODE", "mesh": "BxHxW", "bandwidth": "RATE", "network": "NAME|FILE"}
-_METAVARS |= {"latency": "TIME", "step_time": "TIME"}
 _UNIT = re.compile(r"[kmgt]?i?(bits?|bytes?|b)(ps|/s)?|[mun]?s(ecs?)?|seconds?|min", re.IGNORECASE)
 
 
@@ -109,7 +102,7 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str, arguments: Seq
         parser.add_argument(
             "--config", metavar="FILE", help="a YAML recipe of these options, by path or name; they override it"
         )
-        parser.epilog = "\n\n".join(map(_catalog_help, CATALOGS.values()))
+        parser.epilog = "\n\n".join(map(catalog_help, CATALOGS.values()))
     if command in ("compare", "plan"):
         parser.add_argument("strategies", metavar="STRATEGY", nargs="*", help="names or import paths")
         parser.add_argument("--grid", metavar="TEXT", help="values to try, such as '{strategy.h: [20, 100]}'")
@@ -135,51 +128,4 @@ def _add_options(parser: argparse.ArgumentParser, names: Iterable[str], hidden: 
         flag: dict[str, Any] = {"nargs": "?", "const": "true"} if annotation is bool else {}
         flag |= {"nargs": "+", "action": _Joined} if name == "sharding" else {}
         meaning = argparse.SUPPRESS if name in hidden else meaning
-        parser.add_argument(f"--{name.replace('_', '-')}", metavar=_metavar(name, annotation), help=meaning, **flag)
-
-
-def _metavar(name: str, annotation: Any) -> str:
-    if name in _METAVARS:
-        return _METAVARS[name]
-    for part in (annotation, *typing.get_args(annotation)):
-        if typing.get_origin(part) is typing.Literal:
-            return "|".join(typing.get_args(part))
-    if annotation is bool:
-        return "true|false"
-    if name in CATALOGS:
-        return "NAME"
-    kinds = {"list[": "N,N", "Path": "PATH", "Annotated[int": "N", "Annotated[float": "X"}
-    return next((metavar for kind, metavar in kinds.items() if kind in str(annotation)), "TEXT")
-
-
-def _catalog_help(catalog: Catalog) -> str:
-    other = "a folder or a file" if catalog.kind == "data" else "an import path"
-    lines = [f"--{catalog.kind} NAME (or {other}), with --{catalog.kind}.OPTION:"]
-    width = max(40, shutil.get_terminal_size().columns - 22)
-    for name, entry in catalog.entries.items():
-        ours = entry.__module__.startswith("farflung")
-        summary = " ".join((inspect.getdoc(entry) or "").split("\n\n")[0].split()) if ours else ""
-        if isinstance(entry, functools.partial):
-            changes = ", ".join(f"{key}={value}" for key, value in entry.keywords.items())
-            lines.append(f"  {name:<18}{catalog.name_of(entry.func)} with {changes}")
-            continue
-        defaults = {
-            key: parameter.default
-            for key, parameter in catalog.parameters(entry).items()
-            if ours or parameter.kind is not parameter.KEYWORD_ONLY
-        }
-        if catalog.kind == "strategy":  # Some defaults are filled in when the strategy is made.
-            defaults = vars(entry())
-        options = [
-            key.replace("_", "-") + ("" if value is None else f"={value}".replace(" ", "").lower())
-            for key, value in defaults.items()
-        ]
-        text = [
-            line
-            for part in (summary, ", ".join(options))
-            for line in textwrap.wrap(part, width, break_on_hyphens=False)
-        ]
-        if len(name) >= 18:  # Too long for its column.
-            lines, name = [*lines, f"  {name}"], ""
-        lines += [f"  {name if index == 0 else '':<18}{line}" for index, line in enumerate(text)]
-    return "\n".join(lines)
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar=metavar_of(name, annotation), help=meaning, **flag)

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import torch
 
 from farflung.data.download import cache_dir, download
-from farflung.data.fashion_mnist import idx_source, local_files
 from farflung.data.folders import image_folder
+from farflung.data.idx_sets import idx_source, local_files
 from farflung.data.images import ImageTensors, Levels
 from farflung.data.source import DataSource
 from farflung.errors import BadInputError

@@ -10,7 +10,7 @@ from torch._C import _functorch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from farflung.nodes.losses import IGNORED_LABEL
+from farflung.nodes.default_loss import IGNORED_LABEL
 
 _UNSTACKED = object()
 _PLAIN_CROSS_ENTROPY = dict.fromkeys(("weight", "size_average", "reduce"))

@@ -11,7 +11,7 @@ from farflung.errors import BadInputError
 from farflung.network.clock import least_bandwidth, run_clock
 from farflung.network.links import Network
 from farflung.nodes.layout import trainable
-from farflung.optim.catalog import OptimizerRecipe, peak_rate
+from farflung.optim.recipe import OptimizerRecipe, peak_rate
 from farflung.optim.shampoo.optimizer import Shampoo
 from farflung.report.hollow import Hollow
 from farflung.report.rehearsal import rehearse

@@ -15,7 +15,7 @@ from farflung.comm.rounds import Events, Round, Traffic, Wait
 from farflung.comm.transport import Transport
 from farflung.errors import BadInputError, FarflungError
 from farflung.nodes.nodes import Nodes
-from farflung.optim.catalog import OptimizerRecipe
+from farflung.optim.recipe import OptimizerRecipe
 from farflung.phrases import first_line
 from farflung.report.hollow import META, Hollow
 from farflung.strategies.base import Stage, Strategy

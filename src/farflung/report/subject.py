@@ -15,7 +15,7 @@ from farflung.models.needs import Needs
 from farflung.report.hollow import META, build_hollow
 from farflung.threads import split_evenly
 from farflung.training.datasets import Datasets, open_datasets
-from farflung.training.job import check_weights, checked_module
+from farflung.training.first_model import check_weights, checked_module
 from farflung.training.options import Options
 
 MOST_PARAMETERS = 10**13

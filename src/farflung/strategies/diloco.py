@@ -1,5 +1,5 @@
 from farflung.errors import BadInputError
-from farflung.optim.catalog import OptimizerRecipe, OptimizerSpec
+from farflung.optim.recipe import OptimizerRecipe, OptimizerSpec
 from farflung.strategies.base import Stage, Strategy
 from farflung.strategies.pieces.averaging import OuterUpdate
 from farflung.strategies.pieces.quantizers import Compression

@@ -13,7 +13,8 @@ from farflung.data.held_out import HeldOut
 from farflung.errors import BadInputError
 from farflung.nodes.channels_last import use_channels_last
 from farflung.nodes.consensus import Consensus
-from farflung.nodes.losses import IGNORED_LABEL, Loss, classes_second, score, shifts_labels
+from farflung.nodes.default_loss import IGNORED_LABEL, classes_second, shifts_labels
+from farflung.nodes.losses import Loss, score
 
 
 class _Sums(NamedTuple):

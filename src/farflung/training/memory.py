@@ -15,8 +15,8 @@ from farflung.comm.transport import Transport
 from farflung.data.batching import Batcher
 from farflung.errors import BadInputError
 from farflung.nodes.copies import replicate
+from farflung.nodes.default_loss import default_loss
 from farflung.nodes.layout import Layout
-from farflung.nodes.losses import default_loss
 from farflung.nodes.nodes import Nodes
 from farflung.phrases import format_bytes
 from farflung.strategies.context import Context, Plan

@@ -14,7 +14,7 @@ from farflung.data.augmentation import Crop
 from farflung.data.randaugment import MOST_MAGNITUDE
 from farflung.errors import BadInputError
 from farflung.nodes.precision import Autocast
-from farflung.optim.catalog import OptimizerSpec, ParamGroups
+from farflung.optim.recipe import OptimizerSpec, ParamGroups
 from farflung.sharding.mesh import Mode
 from farflung.strategies.base import Strategy
 from farflung.validation import BelowOne, Checked, Count, CountOrZero, Decay, NonNegative, Positive, Share

@@ -7,8 +7,8 @@ from typing import Any
 from farflung.comm.comm import Comm
 from farflung.nodes.consensus import Consensus
 from farflung.nodes.copies import replicate
+from farflung.nodes.default_loss import default_loss
 from farflung.nodes.engine import Engine
-from farflung.nodes.losses import default_loss
 from farflung.nodes.nodes import Nodes
 from farflung.nodes.precision import Scaling, with_autocast
 from farflung.nodes.recompute import recompute_blocks

@@ -23,8 +23,8 @@ from farflung.strategies.pipeline import Pipeline
 from farflung.threads import Threads
 from farflung.training.agreement import model_facts, require_hosts_agree
 from farflung.training.devices import choose_backend
+from farflung.training.first_model import check_weights
 from farflung.training.folder import flatten_settings
-from farflung.training.job import check_weights
 from farflung.training.options import Options
 
 FORMAT_VERSION = 1

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from farflung.errors import BadInputError
-from farflung.optim.catalog import OptimizerRecipe
+from farflung.optim.recipe import OptimizerRecipe
 from farflung.strategies.base import Stage
 from farflung.strategies.context import Context
 from farflung.strategies.pieces.outer import OuterOptimizer

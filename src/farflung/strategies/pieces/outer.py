@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from farflung.nodes.layout import Layout
 from farflung.nodes.optimizer_state import export_state, import_state
-from farflung.optim.catalog import OptimizerRecipe
+from farflung.optim.recipe import OptimizerRecipe
 
 
 class OuterOptimizer:

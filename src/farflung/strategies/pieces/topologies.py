@@ -1,10 +1,8 @@
 """Graphs for gossip. networkx is imported only when one is built."""
 
-import contextlib
 import dataclasses
 import math
 import os
-import re
 import zlib
 from numbers import Integral
 from pathlib import Path
@@ -15,15 +13,14 @@ from torch import Tensor
 
 from farflung.choices import PYTHON_OBJECT
 from farflung.comm.graph import Graph
-from farflung.errors import BadInputError, suggestion
+from farflung.errors import BadInputError
+from farflung.strategies.pieces.edge_files import node_label, read_pairs
 
 MATCHINGS = "random-matchings"
 NAMES = ("ring", "torus", "complete", "star", "exponential", MATCHINGS, "social15")
 MOST_EDGES = 2_000_000
-MOST_FILE_BYTES = 16_000_000
 _MOST_RECORDED_EDGES = 2_000
 _MOST_NODES_FOR_DENSE_SPECTRUM = 2048
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])[,;\t]")  # Looks like a comment, but hides an edge.
 
 Weights = Literal["metropolis", "uniform"]
 
@@ -51,7 +48,7 @@ def read_topology(topology: Any) -> str | EdgeList:
     import networkx as nx
 
     if isinstance(topology, str | os.PathLike):
-        topology = _read_pairs(Path(topology).expanduser())
+        topology = read_pairs(Path(topology).expanduser(), NAMES)
     if isinstance(topology, list | tuple):
         if not all(
             isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(end, Integral | str) for end in pair)
@@ -144,53 +141,8 @@ def _named(name: str, count: int) -> Any:
 
 def _edge_list(graph: Any) -> EdgeList:
     """Whole numbers, also as text, are taken in rising order, and other labels in the graph's own."""
-    numbered = all(isinstance(_label(str(label)), int) for label in graph)
-    labels = sorted(graph, key=lambda label: _label(str(label))) if numbered else list(graph)
+    numbered = all(isinstance(node_label(str(label)), int) for label in graph)
+    labels = sorted(graph, key=lambda label: node_label(str(label))) if numbered else list(graph)
     number = {label: index for index, label in enumerate(labels)}
     pairs = {(min(number[a], number[b]), max(number[a], number[b])) for a, b in graph.edges() if a != b}
     return EdgeList(len(labels), tuple(sorted(pairs)))
-
-
-def _read_pairs(path: Path) -> list[list[Any]]:
-    """Two nodes on each line, parted by spaces, a comma or a semicolon. `#` starts a comment."""
-    try:
-        if not path.is_file():
-            hint = suggestion(str(path), NAMES)
-            raise BadInputError(f"The topology {str(path)!r} is neither a name nor a file. {hint}")
-        with path.open("rb") as file:
-            content = file.read(MOST_FILE_BYTES + 1)
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise BadInputError(f"Cannot read the edge list {path} as UTF-8 text: {error}.") from None
-    if len(content) > MOST_FILE_BYTES:
-        raise BadInputError(f"The edge list {path} is larger than {MOST_FILE_BYTES:,} bytes. Use a sparser graph.")
-    lines = {}
-    for number, line in enumerate(text.splitlines(), 1):
-        # networkx writes {} after an edge that has no attributes.
-        fields = line.partition("#")[0].replace("{}", " ").translate(str.maketrans(',;"', "   ")).split()
-        if len(fields) not in (0, 2) or _SPREADSHEET_ERROR.match(line):
-            raise BadInputError(f"Line {number} of {path} must name two nodes and nothing else, such as `0 1`.")
-        if fields:
-            lines[number] = list(map(_label, fields))
-    if not lines:
-        raise BadInputError(f"The edge list {path} has no edges. Write two nodes on each line, such as `0 1`.")
-    named = [number for number, pair in lines.items() if any(isinstance(end, str) for end in pair)]
-    if named and any(isinstance(end, int) for pair in lines.values() for end in pair):
-        if all(isinstance(end, str) for end in lines[min(lines)]):  # A header, such as source,target.
-            del lines[named.pop(0)]
-        if named:
-            raise BadInputError(
-                f"The edge list {path} mixes names and numbers: line {named[0]} has a name. "
-                "Use one kind, and start comments with #."
-            )
-    return list(lines.values())
-
-
-def _label(field: str) -> int | str:
-    """numpy and spreadsheets write node 2 as 2.0 or 2.000e+00."""
-    with contextlib.suppress(ValueError):
-        return int(field)
-    with contextlib.suppress(ValueError):
-        if float(field).is_integer():
-            return int(float(field))
-    return field
