@@ -85,7 +85,7 @@ def one_node(setting, scratch):
     import farflung
     from farflung.network.clock import run_clock
     from farflung.network.descriptions import Pricing
-    from farflung.training.traffic_file import read_traffic
+    from farflung.training.storage.traffic_file import read_traffic
 
     bandwidth, latency_ms, width = LINKS[setting]
     rank, nodes, results = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), {}

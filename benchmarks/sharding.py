@@ -23,7 +23,7 @@ from farflung.comm.torchrun import current_launch, join
 from farflung.nodes.copies import replicate
 from farflung.nodes.recompute import recompute_blocks
 from farflung.sharding.mesh import choose_mesh
-from farflung.training.spread import Spread
+from farflung.training.processes.spread import Spread
 
 MODES = ["batch", "spatial", "conv", "linear"]
 SIDES = {"alexnet": 127, "densenet121": 67, "inception_v3": 299, "resnet18": 99, "resnet50": 67, "squeezenet1_1": 99}

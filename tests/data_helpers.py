@@ -7,8 +7,8 @@ from PIL import Image
 from torch import nn
 
 from farflung.models.needs import Needs
-from farflung.training.datasets import open_datasets
 from farflung.training.options import Options
+from farflung.training.preparing.datasets import open_datasets
 
 CPU = torch.device("cpu")
 

@@ -21,8 +21,8 @@ from farflung.models.vit import ViT
 from farflung.strategies.catalog import STRATEGIES
 from farflung.testing.problem import run, samples, stateful_model
 from farflung.training.execute import execute
-from farflung.training.launcher import Workers
 from farflung.training.options import Options
+from farflung.training.processes.launcher import Workers
 
 ALL = ["batch", "spatial", "conv", "linear"]
 EACH_AND_ALL = [*([mode] for mode in ALL), ALL]

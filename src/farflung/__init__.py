@@ -20,7 +20,7 @@ with collection_paused():
     from farflung.strategies.sparseloco import SparseLoCo
     from farflung.strategies.sparta import SPARTA
     from farflung.strategies.streaming_diloco import StreamingDiLoCo
-    from farflung.training.observer import StepInfo
+    from farflung.training.reporting.observer import StepInfo
     from farflung.training.wrapper import wrap
     from farflung.version import __version__
 

@@ -18,8 +18,8 @@ from farflung.report.runs import Run, run_in_memory
 from farflung.sharding.mesh import Mode
 from farflung.strategies.base import Strategy
 from farflung.training.execute import execute
-from farflung.training.observer import StepInfo
 from farflung.training.options import Options
+from farflung.training.reporting.observer import StepInfo
 
 
 @dataclasses.dataclass(frozen=True)

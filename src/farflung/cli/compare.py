@@ -14,14 +14,14 @@ from farflung.network.descriptions import DEFAULT_PRESET, PRICING_OPTIONS, Prici
 from farflung.phrases import printable
 from farflung.report.comparison import compare_runs
 from farflung.report.runs import Run, read_run
-from farflung.training.agreement import MAY_CHANGE_ON_RESUME
 from farflung.training.course import DEFAULT_STEPS
 from farflung.training.execute import execute
-from farflung.training.files import read_json, to_json, write_text, writing
-from farflung.training.folder import ASKED, CONFIG, FORMAT_VERSION, SUMMARY, RunFolder
-from farflung.training.launcher import Workers
 from farflung.training.options import Options
-from farflung.training.spread import choose_spread
+from farflung.training.processes.agreement import MAY_CHANGE_ON_RESUME
+from farflung.training.processes.launcher import Workers
+from farflung.training.processes.spread import choose_spread
+from farflung.training.storage.files import read_json, to_json, write_text, writing
+from farflung.training.storage.folder import ASKED, CONFIG, FORMAT_VERSION, SUMMARY, RunFolder
 
 _ONLY_FOR_THE_TABLE = (*PRICING_OPTIONS, "target_accuracy")
 _MAY_CHANGE = {*MAY_CHANGE_ON_RESUME} - {"max_steps", "epochs", "schedule_steps"}

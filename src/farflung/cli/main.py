@@ -23,8 +23,8 @@ from farflung.comm.torchrun import current_launch
 from farflung.errors import BadInputError, FarflungError
 from farflung.phrases import printable
 from farflung.training.execute import execute
-from farflung.training.folder import CONFIG, RunFolder
 from farflung.training.options import Options
+from farflung.training.storage.folder import CONFIG, RunFolder
 
 DONE, FAILED, BAD_INPUT, BELOW_TARGET, INTERRUPTED = 0, 1, 2, 21, 130
 

@@ -7,8 +7,8 @@ from farflung.cli.vocabulary import CATALOGS, is_null
 from farflung.data.catalog import DATA, DEFAULT_DATA
 from farflung.errors import BadInputError
 from farflung.strategies.catalog import STRATEGIES
-from farflung.training.image_options import inapplicable_to
 from farflung.training.options import RIVALS
+from farflung.training.preparing.image_options import inapplicable_to
 
 
 def not_overridden(stored: dict[str, Any], typed: dict[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from farflung.cli.recipes import option_key
 from farflung.cli.vocabulary import CATALOGS, FIELDS
 from farflung.errors import BadInputError, suggestion
 from farflung.network.descriptions import PRICING_OPTIONS
-from farflung.training.agreement import MAY_CHANGE_ON_RESUME
 from farflung.training.options import Options
+from farflung.training.processes.agreement import MAY_CHANGE_ON_RESUME
 from farflung.validation import annotations_of
 from farflung.version import __version__
 

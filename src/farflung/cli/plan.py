@@ -17,7 +17,7 @@ from farflung.phrases import format_bytes, printable
 from farflung.report.plan import GOOD_UTILIZATION, Forecast, forecast
 from farflung.report.subject import Subject, make_subject, parse_parameters
 from farflung.strategies.catalog import STRATEGIES
-from farflung.training.spread import default_node_count
+from farflung.training.processes.spread import default_node_count
 from farflung.validation import checked
 
 DEFAULT_STEP_SECONDS = 1.0

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from farflung.errors import BadInputError, require_format
-from farflung.training.folder import FORMAT_VERSION
+from farflung.training.storage.folder import FORMAT_VERSION
 from farflung.yaml_files import read_mapping
 
 _KEPT_WHOLE = ("param_groups", "outages", "network", "grid")  # Their keys are not options of theirs.

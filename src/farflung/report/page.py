@@ -14,7 +14,7 @@ from farflung.report.comparison import Comparison, Group, Priced, compare_runs
 from farflung.report.runs import Run
 from farflung.report.style import rendered, styled
 from farflung.report.table import as_csv, as_text
-from farflung.training.files import replacing, writing
+from farflung.training.storage.files import replacing, writing
 from farflung.version import __version__
 
 _STYLE = """

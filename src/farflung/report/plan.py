@@ -19,9 +19,9 @@ from farflung.report.subject import Subject
 from farflung.strategies.catalog import make_strategy
 from farflung.strategies.ddp import DDP
 from farflung.training.course import plan_course
-from farflung.training.job import check_outages, optimizer_recipe, with_node_batch_size
-from farflung.training.memory import tensor_bytes
 from farflung.training.options import Options
+from farflung.training.preparing.job import check_outages, optimizer_recipe, with_node_batch_size
+from farflung.training.preparing.memory import tensor_bytes
 
 GOOD_UTILIZATION = 0.9
 MOST_STEPS = 1_000_000

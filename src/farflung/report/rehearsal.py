@@ -22,7 +22,7 @@ from farflung.strategies.base import Stage, Strategy
 from farflung.strategies.context import Context, Plan
 from farflung.strategies.pipeline import Pipeline
 from farflung.threads import Threads
-from farflung.training.memory import tensor_bytes
+from farflung.training.preparing.memory import tensor_bytes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any
 from farflung.errors import BadInputError, require_format
 from farflung.phrases import printable
 from farflung.training.execute import Trained
-from farflung.training.files import read_json, read_records
-from farflung.training.folder import ASKED, CONFIG, FORMAT_VERSION, METRICS, PARTITION, SUMMARY, TRAFFIC
-from farflung.training.traffic_file import TrafficRecord, read_traffic
+from farflung.training.storage.files import read_json, read_records
+from farflung.training.storage.folder import ASKED, CONFIG, FORMAT_VERSION, METRICS, PARTITION, SUMMARY, TRAFFIC
+from farflung.training.storage.traffic_file import TrafficRecord, read_traffic
 from farflung.yaml_files import read_mapping
 
 MOST_RUNS = 1000

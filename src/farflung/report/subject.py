@@ -14,9 +14,9 @@ from farflung.models.catalog import MODELS, needs_of
 from farflung.models.needs import Needs
 from farflung.report.hollow import META, build_hollow
 from farflung.threads import split_evenly
-from farflung.training.datasets import Datasets, open_datasets
-from farflung.training.first_model import check_weights, checked_module
 from farflung.training.options import Options
+from farflung.training.preparing.datasets import Datasets, open_datasets
+from farflung.training.preparing.first_model import check_weights, checked_module
 
 MOST_PARAMETERS = 10**13
 _SCALES = {"": 1, "k": 1e3, "thousand": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "bn": 1e9, "billion": 1e9, "g": 1e9}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from farflung.strategies.base import Strategy
 from farflung.testing.problem import STEPS, plain_model, require, require_same_weights, run, stateful_model
-from farflung.training.launcher import Workers
+from farflung.training.processes.launcher import Workers
 
 TOLERANCE = 1e-10
 

@@ -10,9 +10,9 @@ from torch.utils.data import TensorDataset
 
 from farflung.strategies.base import Strategy
 from farflung.training.execute import execute
-from farflung.training.launcher import Workers
-from farflung.training.observer import StepInfo
 from farflung.training.options import Options
+from farflung.training.processes.launcher import Workers
+from farflung.training.reporting.observer import StepInfo
 
 NODES, STEPS, BATCH, CLASSES = 4, 12, 8, 3
 

@@ -11,20 +11,20 @@ from farflung.comm.distributed import DistributedTransport
 from farflung.comm.torchrun import Launch, current_launch, join
 from farflung.comm.transport import Transport
 from farflung.nodes.randomness import preserved_globals
-from farflung.training.agreement import data_facts, require_hosts_agree
-from farflung.training.devices import device_of_process
-from farflung.training.folder import flatten_settings
-from farflung.training.job import Job, prepare
-from farflung.training.launcher import Workers
-from farflung.training.loggers import Loggers
-from farflung.training.memory import check_memory
-from farflung.training.observer import Observer
 from farflung.training.options import Options
 from farflung.training.outcome import Outcome
-from farflung.training.progress import Display
+from farflung.training.preparing.job import Job, prepare
+from farflung.training.preparing.memory import check_memory
+from farflung.training.processes.agreement import data_facts, require_hosts_agree
+from farflung.training.processes.devices import device_of_process
+from farflung.training.processes.launcher import Workers
+from farflung.training.processes.team import Team, together
+from farflung.training.reporting.loggers import Loggers
+from farflung.training.reporting.observer import Observer
+from farflung.training.reporting.progress import Display
 from farflung.training.run import run_job
-from farflung.training.team import Team, together
-from farflung.training.traffic_file import TrafficRecord
+from farflung.training.storage.folder import flatten_settings
+from farflung.training.storage.traffic_file import TrafficRecord
 from farflung.version import __version__
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from farflung.errors import Interrupted, RunFailedError
 from farflung.marks import mark
 from farflung.sharding.overview import overview
-from farflung.training import profiling
 from farflung.training.checkpoints import saving
 from farflung.training.checkpoints.triggers import Triggers
 from farflung.training.outcome import Outcome, conclude
+from farflung.training.processes.signals import Interrupts
+from farflung.training.reporting import profiling
 from farflung.training.setup import Setup
-from farflung.training.signals import Interrupts
 from farflung.training.state import RunState
 
 DEFAULT_KEPT = 3

@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from farflung.data.batching import map_tensors
-from farflung.training import exports
-from farflung.training.folder import RunFolder
-from farflung.training.job import Job
+from farflung.training.preparing.job import Job
 from farflung.training.setup import Setup
 from farflung.training.state import RunState
-from farflung.training.summary import summarise
-from farflung.training.traffic_file import TrafficRecord
+from farflung.training.storage import exports
+from farflung.training.storage.folder import RunFolder
+from farflung.training.storage.summary import summarise
+from farflung.training.storage.traffic_file import TrafficRecord
 
 
 @dataclasses.dataclass(frozen=True)

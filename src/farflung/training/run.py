@@ -7,18 +7,18 @@ from farflung.choices import describe
 from farflung.errors import BadInputError
 from farflung.nodes.consensus import tensors_of
 from farflung.threads import Threads
-from farflung.training.agreement import checksum, data_facts, require_same_run
 from farflung.training.checkpoints import loading
-from farflung.training.claim import Claim, claim
-from farflung.training.devices import deterministic_kernels
-from farflung.training.folder import RunFolder, flatten_settings
-from farflung.training.job import Job
 from farflung.training.loop import train
-from farflung.training.observer import Observer
 from farflung.training.outcome import Outcome
+from farflung.training.preparing.job import Job
+from farflung.training.processes.agreement import checksum, data_facts, require_same_run
+from farflung.training.processes.devices import deterministic_kernels
+from farflung.training.processes.signals import Interrupts
+from farflung.training.processes.team import Team
+from farflung.training.reporting.observer import Observer
 from farflung.training.setup import Setup
-from farflung.training.signals import Interrupts
-from farflung.training.team import Team
+from farflung.training.storage.claim import Claim, claim
+from farflung.training.storage.folder import RunFolder, flatten_settings
 
 
 def run_job(job: Job, team: Team, observer: Observer) -> Outcome:

@@ -16,18 +16,18 @@ from farflung.optim.shampoo.optimizer import Shampoo
 from farflung.strategies.context import Context
 from farflung.strategies.pipeline import Pipeline
 from farflung.threads import Threads
-from farflung.training.batch_norm import BatchNormRefresh
 from farflung.training.course import plan_course
-from farflung.training.evaluation import Evaluator
-from farflung.training.folder import RunFolder
-from farflung.training.job import Job
-from farflung.training.journal import Journal
-from farflung.training.meter import Meter
-from farflung.training.observer import Observer
 from farflung.training.options import Options
-from farflung.training.reporting import Reporter
+from farflung.training.preparing.job import Job
+from farflung.training.processes.team import Team
+from farflung.training.reporting.batch_norm import BatchNormRefresh
+from farflung.training.reporting.evaluation import Evaluator
+from farflung.training.reporting.journal import Journal
+from farflung.training.reporting.meter import Meter
+from farflung.training.reporting.observer import Observer
+from farflung.training.reporting.reporter import Reporter
 from farflung.training.state import RunState
-from farflung.training.team import Team
+from farflung.training.storage.folder import RunFolder
 
 
 class Setup:

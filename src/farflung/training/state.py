@@ -13,7 +13,7 @@ from farflung.nodes.layout import trainable
 from farflung.nodes.nodes import Nodes
 from farflung.nodes.precision import LossScale
 from farflung.strategies.pipeline import Pipeline
-from farflung.training.journal import Journal
+from farflung.training.reporting.journal import Journal
 
 
 @dataclasses.dataclass

@@ -21,11 +21,11 @@ from farflung.strategies.catalog import describe_strategy, make_strategy
 from farflung.strategies.context import Context, Plan
 from farflung.strategies.pipeline import Pipeline
 from farflung.threads import Threads
-from farflung.training.agreement import model_facts, require_hosts_agree
-from farflung.training.devices import choose_backend
-from farflung.training.first_model import check_weights
-from farflung.training.folder import flatten_settings
 from farflung.training.options import Options
+from farflung.training.preparing.first_model import check_weights
+from farflung.training.processes.agreement import model_facts, require_hosts_agree
+from farflung.training.processes.devices import choose_backend
+from farflung.training.storage.folder import flatten_settings
 
 FORMAT_VERSION = 1
 

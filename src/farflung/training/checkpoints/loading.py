@@ -9,10 +9,10 @@ import torch
 
 from farflung.errors import BadInputError
 from farflung.training.checkpoints.store import SHARED, WEIGHTS, Checkpoint, DamagedError, checkpoints_in, nodes_in
-from farflung.training.files import replacing
-from farflung.training.folder import RunFolder
+from farflung.training.processes.team import Team
 from farflung.training.state import RunState
-from farflung.training.team import Team
+from farflung.training.storage.files import replacing
+from farflung.training.storage.folder import RunFolder
 
 
 def find(

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from farflung.training.checkpoints.store import SHARED, WEIGHTS, Checkpoint, checkpoints_in, part_name
-from farflung.training.files import flush, write_tensors, writing
-from farflung.training.folder import RunFolder
+from farflung.training.processes.team import Team, by_the_first
 from farflung.training.state import RunState
-from farflung.training.team import Team, by_the_first
+from farflung.training.storage.files import flush, write_tensors, writing
+from farflung.training.storage.folder import RunFolder
 
 _WEIGHT_BYTES_PER_PART = 64 << 20  # Bounds what is staged at once when the nodes are on a GPU.
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from farflung.errors import BadInputError, require_format
 from farflung.training.checkpoints.trees import decode, encode
-from farflung.training.files import write_tensors, write_text
+from farflung.training.storage.files import write_tensors, write_text
 
 FORMAT_VERSION = 1
 MANIFEST, SHARED, WEIGHTS = "manifest.json", "shared", "model.safetensors"

@@ -6,7 +6,7 @@ import torch
 
 from farflung.comm.transport import Pending, Transport
 from farflung.training.options import Options
-from farflung.training.signals import Interrupts
+from farflung.training.processes.signals import Interrupts
 
 DEFAULT_SECONDS = 600.0
 _SHORTEST_POLL, _LONGEST_POLL, _MOST_STEPS_PER_POLL = 0.1, 5.0, 100

@@ -12,7 +12,7 @@ from torch import nn
 from farflung.errors import BadInputError
 from farflung.nodes.consensus import tensors_of
 from farflung.training.checkpoints.store import MANIFEST, WEIGHTS, Checkpoint, checkpoints_in
-from farflung.training.folder import CHECKPOINTS, MODEL, SUMMARY
+from farflung.training.storage.folder import CHECKPOINTS, MODEL, SUMMARY
 
 
 def load_weights(model: nn.Module, source: Path, preprocessing: dict[str, Any] | None) -> None:

@@ -21,8 +21,8 @@ from farflung.data.streams import IterableStream
 from farflung.errors import BadInputError
 from farflung.models.needs import Needs
 from farflung.nodes.randomness import generator, seed_globals
-from farflung.training.image_options import preprocessing_of, present, refuse_image_options
 from farflung.training.options import Options
+from farflung.training.preparing.image_options import preprocessing_of, present, refuse_image_options
 
 _MOST_CLASS_COUNTS = 10_000_000
 

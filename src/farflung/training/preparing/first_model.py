@@ -14,9 +14,9 @@ from farflung.nodes.layout import trainable
 from farflung.nodes.randomness import seed_globals
 from farflung.training.checkpoints.store import checkpoints_in
 from farflung.training.checkpoints.weights import load_weights
-from farflung.training.datasets import Datasets
-from farflung.training.folder import CHECKPOINTS
 from farflung.training.options import Options
+from farflung.training.preparing.datasets import Datasets
+from farflung.training.storage.folder import CHECKPOINTS
 
 
 def first_model(options: Options, choice: Choice | None, datasets: Datasets) -> tuple[nn.Module, Any]:

@@ -10,8 +10,8 @@ from typing import Any
 
 from farflung.errors import BadInputError
 from farflung.extras import require
-from farflung.training.folder import flatten_settings
 from farflung.training.options import Options
+from farflung.training.storage.folder import flatten_settings
 
 
 class Loggers:

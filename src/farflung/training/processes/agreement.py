@@ -17,7 +17,7 @@ from farflung.data.shard import Shard
 from farflung.errors import BadInputError
 from farflung.network.descriptions import PRICING_OPTIONS
 from farflung.nodes.randomness import seed_globals
-from farflung.training.datasets import Datasets
+from farflung.training.preparing.datasets import Datasets
 
 _MAY_DIFFER_BY_HOST = (
     "data_dir",

@@ -8,7 +8,7 @@ import torch
 from torch._C._profiler import _ExperimentalConfig
 
 from farflung.marks import tracing
-from farflung.training.files import replacing
+from farflung.training.storage.files import replacing
 
 _SKIPPED_STEPS, _TRACED_STEPS = 2, 5
 

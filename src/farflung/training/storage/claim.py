@@ -9,9 +9,9 @@ from pathlib import Path
 import filelock
 
 from farflung.errors import BadInputError
-from farflung.training.files import write_text
-from farflung.training.folder import RunFolder
-from farflung.training.team import Team
+from farflung.training.processes.team import Team
+from farflung.training.storage.files import write_text
+from farflung.training.storage.folder import RunFolder
 
 _LOCK, _KEEPER, _LAUNCH = ".lock", ".keeper", ".torchrun"
 

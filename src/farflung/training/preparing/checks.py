@@ -6,8 +6,8 @@ from torch import nn
 
 from farflung.errors import BadInputError
 from farflung.nodes.losses import check_loss
-from farflung.training.datasets import Datasets
 from farflung.training.options import Options
+from farflung.training.preparing.datasets import Datasets
 
 _NEED_A_FOLDER = ("resume", "tensorboard", "profile", "export_nodes", "snapshot_interval")
 _MOST_TOKENS_OF_A_BYTE_MODEL = 1024

@@ -9,9 +9,9 @@ from farflung.comm.rounds import Events
 from farflung.network.clock import run_clock
 from farflung.network.descriptions import Pricing
 from farflung.nodes.nodes import Nodes
-from farflung.training.folder import TRAFFIC, RunFolder
-from farflung.training.team import Team
-from farflung.training.traffic_file import TrafficLines, TrafficRecord, read_traffic
+from farflung.training.processes.team import Team
+from farflung.training.storage.folder import TRAFFIC, RunFolder
+from farflung.training.storage.traffic_file import TrafficLines, TrafficRecord, read_traffic
 
 
 class Meter:

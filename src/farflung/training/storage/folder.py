@@ -14,7 +14,7 @@ from torch import Tensor
 
 from farflung.errors import BadInputError
 from farflung.training.checkpoints.store import checkpoints_in
-from farflung.training.files import flush, to_json, write_tensors, write_text, writing
+from farflung.training.storage.files import flush, to_json, write_tensors, write_text, writing
 
 FORMAT_VERSION = 1
 

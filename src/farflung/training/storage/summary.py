@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from farflung.sharding.overview import summary_of
-from farflung.training.folder import FORMAT_VERSION
-from farflung.training.job import Job
+from farflung.training.preparing.job import Job
+from farflung.training.processes.team import Team
 from farflung.training.state import RunState
-from farflung.training.team import Team
+from farflung.training.storage.folder import FORMAT_VERSION
 from farflung.version import __version__
 
 

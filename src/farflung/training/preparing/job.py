@@ -18,14 +18,14 @@ from farflung.nodes.optimizer_state import export_state
 from farflung.optim.recipe import OptimizerRecipe, is_elementwise, peak_rate
 from farflung.strategies.base import Strategy
 from farflung.strategies.catalog import describe_strategy, make_strategy
-from farflung.training.agreement import model_facts
-from farflung.training.checks import check_data, check_options
-from farflung.training.datasets import Datasets, open_datasets
-from farflung.training.devices import choose_backend, choose_device
-from farflung.training.first_model import first_model
 from farflung.training.options import Options
+from farflung.training.preparing.checks import check_data, check_options
+from farflung.training.preparing.datasets import Datasets, open_datasets
+from farflung.training.preparing.first_model import first_model
+from farflung.training.processes.agreement import model_facts
+from farflung.training.processes.devices import choose_backend, choose_device
+from farflung.training.processes.spread import Spread, check_sharding, choose_spread
 from farflung.training.schedules import SCHEDULES
-from farflung.training.spread import Spread, check_sharding, choose_spread
 
 # These do not bear on the result, or cannot be written down.
 _UNRECORDED = ("out", "progress", "resume", "from_step", "callback", "train_data", "val_data")

@@ -22,7 +22,7 @@ from farflung.phrases import format_bytes
 from farflung.strategies.context import Context, Plan
 from farflung.strategies.pipeline import Pipeline
 from farflung.threads import Threads
-from farflung.training.job import Job
+from farflung.training.preparing.job import Job
 
 _PER_PROCESS = 400_000_000  # Python with torch loaded.
 _PER_MODULE = 4_000  # The Python objects behind one layer of one node.

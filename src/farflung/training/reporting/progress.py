@@ -15,8 +15,8 @@ from rich.text import Text
 
 from farflung.network.units import format_rate, format_seconds
 from farflung.phrases import format_bytes, printable
-from farflung.training.loggers import Loggers
-from farflung.training.observer import Observer, StepInfo
+from farflung.training.reporting.loggers import Loggers
+from farflung.training.reporting.observer import Observer, StepInfo
 
 _SECONDS_BETWEEN_LINES = 5.0
 

@@ -12,8 +12,8 @@ from farflung.children import connect_to_parent
 from farflung.comm.distributed import DistributedTransport, join_local
 from farflung.errors import FarflungError, Interrupted, RunFailedError
 from farflung.training.execute import run_here
-from farflung.training.launcher import receive, send
-from farflung.training.observer import Observer, StepInfo
+from farflung.training.processes.launcher import receive, send
+from farflung.training.reporting.observer import Observer, StepInfo
 
 _SECONDS_TO_START = 120.0  # Loading torch many times over is slow, and the parent sees a worker die.
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from farflung.data.text import load_tokenizer
 from farflung.nodes.consensus import tensors_of
 from farflung.nodes.nodes import Nodes
-from farflung.training.files import write_tensors, writing
-from farflung.training.team import by_the_first
+from farflung.training.processes.team import by_the_first
+from farflung.training.storage.files import write_tensors, writing
 
 
 def write_snapshot(folder: Path, step: int, weights: dict[str, Tensor]) -> None:

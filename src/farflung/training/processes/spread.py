@@ -15,8 +15,8 @@ from farflung.sharding.mesh import WEIGHT_MODES, Mesh, choose_mesh
 from farflung.strategies.base import Stage, Strategy
 from farflung.strategies.catalog import describe_strategy
 from farflung.threads import split_evenly
-from farflung.training.folder import RunFolder
 from farflung.training.options import MOST_PROCESSES, Options
+from farflung.training.storage.folder import RunFolder
 
 DEFAULT_NODES = 4
 

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from farflung.data.held_out import HeldOut
 from farflung.nodes.consensus import tensors_of
-from farflung.training import exports
 from farflung.training.course import Course
-from farflung.training.diagnostics import Diagnostics
-from farflung.training.evaluation import Evaluator
-from farflung.training.folder import RunFolder
-from farflung.training.job import Job
-from farflung.training.observer import Observer, StepInfo
+from farflung.training.preparing.job import Job
+from farflung.training.reporting.diagnostics import Diagnostics
+from farflung.training.reporting.evaluation import Evaluator
+from farflung.training.reporting.observer import Observer, StepInfo
 from farflung.training.state import RunState
+from farflung.training.storage import exports
+from farflung.training.storage.folder import RunFolder
 
 
 class Reporter:

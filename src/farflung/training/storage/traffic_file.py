@@ -9,8 +9,8 @@ from typing import Any, get_args
 
 from farflung.comm.rounds import Events, Operation, Pattern, Round, Traffic, Wait, pack, unpack
 from farflung.errors import BadInputError, require_format
-from farflung.training.files import read_records
 from farflung.training.options import MOST_NODES
+from farflung.training.storage.files import read_records
 
 FORMAT_VERSION = 1
 

@@ -19,10 +19,10 @@ import torch
 from farflung.children import start_child
 from farflung.comm.torchrun import LOOPBACK
 from farflung.errors import BadInputError, PeerLostError, RunFailedError
-from farflung.training.job import Job
-from farflung.training.observer import Observer, StepInfo
 from farflung.training.outcome import Outcome
-from farflung.training.signals import Interrupts
+from farflung.training.preparing.job import Job
+from farflung.training.processes.signals import Interrupts
+from farflung.training.reporting.observer import Observer, StepInfo
 
 _SECONDS_TO_FIND_THE_CAUSE = 3.0
 
@@ -86,7 +86,7 @@ class Workers:
         environment = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": str(cores)}
         for rank in range(self.count):
             arguments = map(str, (rank, self.count, self._meeting_place / "rendezvous"))
-            process, connection = start_child(["-m", "farflung.training.worker", *arguments], environment)
+            process, connection = start_child(["-m", "farflung.training.processes.worker", *arguments], environment)
             self._processes.append(process)
             self._connections.append(connection)
 
