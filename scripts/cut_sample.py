@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from farflung.data.fashion_mnist import NUM_CLASSES, fashion_mnist
+from farflung.data.fashion_mnist import fashion_mnist
+from farflung.data.idx_sets import NUM_CLASSES
 from farflung.data.images import ImageTensors
 from farflung.errors import BadInputError
 

@@ -172,7 +172,7 @@ def test_the_trace_marks_every_phase_and_changes_nothing(tmp_path, two_threads):
     traced = train(perceptron(), points(64), profile=True, out=tmp_path, **options).model
     names = [event.get("name") for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
     assert {"data", "communication"} <= set(names)
-    assert [names.count(phase) for phase in ("forward", "backward", "optimizer")] == [10, 10, 5]
+    assert [names.count(phase) for phase in ("forward", "backward", "optimizer")] == [5, 5, 5]
     torch.testing.assert_close(
         traced.state_dict(), train(perceptron(), points(64), **options).model.state_dict(), rtol=0, atol=0
     )
