@@ -3,8 +3,8 @@
     python benchmarks/accuracy_against_traffic.py [--rows ddp diloco-200x]
 
 lenet5 on Fashion-MNIST: 8 nodes, batches of 32, 2,000 steps, 100 of them warm-up, and cosine decay. A tenth of the
-training images is held out. Each row tries three learning rates with the first seed, keeps the one that does best on
-the held-out images, and reports its test accuracy over all seeds. A run takes about a minute on 2 cores.
+training images is held out. With the first seed, each row doubles its learning rate, at most twice, until the accuracy
+on those images falls. The best rate's test accuracy is reported over all seeds. A run takes about a minute on 2 cores.
 """
 
 from typing import Any
@@ -14,6 +14,8 @@ from reproduction import make_parser, percent, summary_of
 STEPS = 2000
 WORKLOAD = {"num_nodes": 8, "batch_size": 32, "max_steps": STEPS, "warmup_steps": 100, "val_split": 0.1, "val_nodes": 0}
 DDP_BYTES = STEPS * 2 * 7 / 8 * 4 * 61_706
+
+DIVERGED = {"val_accuracy": 0.0, "test_accuracy": 0.0, "bytes_sent_per_node": 0}
 
 ADAM_RATES, SGD_RATES = (0.006, 0.012, 0.024), (0.025, 0.05, 0.1)
 
@@ -55,12 +57,16 @@ def main() -> None:
 
     def run(row: str, trial: dict[str, Any], seed: int) -> dict[str, Any]:
         out = arguments.out / row / f"{label(trial)}, seed {seed}".replace(", ", "_").replace(" ", "-")
-        return summary_of(out, arguments.data_dir, seed=seed, **trial, **WORKLOAD) or {"val_accuracy": 0}
+        return summary_of(out, arguments.data_dir, seed=seed, **trial, **WORKLOAD) or DIVERGED
 
     print("| row | chosen settings | validation, by rate | test accuracy | fewer bytes than DDP |")
     print("|---|---|---|---|---|")
     for row in arguments.rows:
-        scores = [run(row, trial, arguments.seeds[0])["val_accuracy"] for trial in ROWS[row]]
+        scores: list[float] = []
+        for trial in ROWS[row]:
+            scores.append(run(row, trial, arguments.seeds[0])["val_accuracy"])
+            if scores[-1] < max(scores):
+                break
         best = ROWS[row][scores.index(max(scores))]
         summaries = [run(row, best, seed) for seed in arguments.seeds]
         accuracy = percent([summary["test_accuracy"] for summary in summaries])
