@@ -31,7 +31,6 @@ ROWS = {
     "sparseloco": trials("sparseloco", h=25, density=0.01, outer_lr=2.0),
     "no-communication": trials("fedavg", h=STEPS + 1),
     "fedavg": trials("fedavg", h=50),
-    "diloco": trials("diloco", h=50, outer_lr=1.0, outer_momentum=0.7),
     "streaming-diloco": trials("streaming-diloco", h=50, delay=1, outer_lr=1.0, outer_momentum=0.7),
     "diloco-sparta": trials("diloco-sparta", h=100, outer_lr=1.0, outer_momentum=0.6),
     "sparta": trials("sparta"),
@@ -70,7 +69,7 @@ def main() -> None:
         best = ROWS[row][scores.index(max(scores))]
         summaries = [run(row, best, seed) for seed in arguments.seeds]
         accuracy = percent([summary["test_accuracy"] for summary in summaries])
-        saving = f"{DDP_BYTES / sent:,.3g}" if (sent := summaries[0]["bytes_sent_per_node"]) else "all"
+        saving = f"{DDP_BYTES / sent:,.1f}" if (sent := summaries[0]["bytes_sent_per_node"]) else "all"
         tried = ", ".join(f"{100 * score:.1f}" for score in scores)
         print(f"| {row} | {label(best)} | {tried} | {accuracy} | {saving} |", flush=True)
 

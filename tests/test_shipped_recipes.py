@@ -8,8 +8,11 @@ import yaml
 
 from farflung.cli.main import main
 from farflung.cli.shipped import SHIPPED
+from farflung.strategies.catalog import STRATEGIES
 
 IMAGES = "--data fake --data.shape 3,32,32 --data.classes 10 --data.samples 64"
+SAMPLE = "--data fashion-mnist-sample --batch-size 2"
+COMPARISON = "lenet5-tuned"
 OVERRIDES = {
     "convnext-diloco": f"{IMAGES} --image-size 32 --num-nodes 2 --batch-size 2 --strategy.h 2 --loader-workers 0",
     "vit-qsr": f"{IMAGES} --image-size 32 --model vit --num-nodes 2 --total-batch-size 4 --loader-workers 0",
@@ -17,10 +20,12 @@ OVERRIDES = {
     "cnn-shampoo": f"{IMAGES} --batch-size 2",
     "resnet50-imagenet": f"{IMAGES} --image-size 32 --num-nodes 2 --total-batch-size 4 --loader-workers 0",
     "gpt-diloco": "--data book.txt --data.context-length 16 --batch-size 2 --strategy.h 2",
+    "lenet5-200x": SAMPLE,
+    "lenet5-1000x": SAMPLE,
 }
 
 
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("name", OVERRIDES)
 def test_recipe_runs(name, workdir):
     (workdir / "book.txt").write_text((Path(__file__).parents[1] / "docs" / "concepts.md").read_text())
     assert (
@@ -33,6 +38,14 @@ def test_recipe_runs(name, workdir):
     assert recorded["strategy"] == yaml.safe_load(SHIPPED[name].read_text())["strategy"]
 
 
+def test_the_tuned_comparison_runs_every_strategy(workdir):
+    changes = f"{SAMPLE} --model mlp --seeds 0 --max-steps 2 --val-size 4 --out runs"
+    assert main(f"compare --config {COMPARISON} {changes}".split()) == 0
+    finished = [path.with_name("config.yaml") for path in workdir.glob("runs/*/summary.json")]
+    assert len(finished) == len(yaml.safe_load(SHIPPED[COMPARISON].read_text())["strategies"])
+    assert {yaml.safe_load(path.read_text())["strategy"] for path in finished} == STRATEGIES.entries.keys()
+
+
 def test_overrides_drop_what_only_suited_the_recipe(workdir, capsys):
     changes = "--augment none --strategy demo --max-steps 1 --val-size 4 --out run"
     assert main(f"train --config vit-qsr {OVERRIDES['vit-qsr']} {changes}".split()) == 0
@@ -43,7 +56,7 @@ def test_overrides_drop_what_only_suited_the_recipe(workdir, capsys):
 
 def test_the_command_lists_them(capsys):
     assert main(["recipes"]) == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[:-2]] == sorted(OVERRIDES)
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[:-2]] == sorted([*OVERRIDES, COMPARISON])
 
 
 def test_a_misspelt_name_gets_the_nearest(refusal):

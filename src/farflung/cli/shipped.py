@@ -20,4 +20,4 @@ def find_recipe(name_or_path: str) -> Path:
 def list_recipes() -> str:
     titles = {name: path.read_text().splitlines()[0].removeprefix("# ") for name, path in SHIPPED.items()}
     lines = [f"{name:<19}{title}" for name, title in titles.items()]
-    return "\n".join([*lines, "", "Run one with: farflung train --config NAME"])
+    return "\n".join([*lines, "", "Run one with: farflung train --config NAME (or compare, where it says so)"])
