@@ -100,6 +100,37 @@ class CountingViewer(Viewing):
         return super().forward(images) / self.calls
 
 
+def clamping_gradients(model, inputs):
+    hidden = model.first(inputs)
+    if hidden.requires_grad:
+        hidden.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return hidden
+
+
+def with_backward_hook():
+    model = perceptron()
+    model[2].register_full_backward_hook(lambda layer, inputs, outputs: (inputs[0] / 2,))
+    return model
+
+
+class Keeping(Dense):
+    """Has a list of its own with a weight, and a dict for its state."""
+
+    def __init__(self, middle):
+        super().__init__(middle)
+        self.listed, self.state = [self.first.weight], {"mean": 0}
+
+
+def through_the_list(model, inputs):
+    return model.first(inputs) + functional.linear(inputs.tanh(), model.listed[0])
+
+
+def remembering(model, inputs):
+    hidden = model.first(inputs) - model.state["mean"]
+    model.state["mean"] = hidden.detach().mean(0)
+    return hidden
+
+
 def recomputed(model, inputs):
     return checkpoint(lambda inputs: model.first(inputs).tanh(), inputs, use_reentrant=False)
 
@@ -125,6 +156,10 @@ REPEATABLE = {
     "control flow": (partial(Dense, branching), FLAT, {"batched": False}),
     "state in Python": (partial(Dense, counting), FLAT, {"batched": False}),
     "state in Python and a view": (CountingViewer, IMAGE, {"channels_last": False}),
+    "state in a dict": (partial(Keeping, remembering), FLAT, {"batched": False}),
+    "a weight in a list": (partial(Keeping, through_the_list), FLAT, {"batched": False}),
+    "a hook on a tensor": (partial(Dense, clamping_gradients), FLAT, {"batched": False}),
+    "a hook on a module": (with_backward_hook, FLAT, {"batched": False}),
     "checkpointing": (partial(Dense, recomputed), FLAT, {}),
 }
 

@@ -1,11 +1,11 @@
-"""Quicker forms of a few operations under `torch.vmap`, written on the tensors of all nodes at once."""
+"""What a model's calls become under `torch.vmap`: a few get quicker forms, and those that would mislead it fail."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C import _functorch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from farflung.nodes.default_loss import IGNORED_LABEL
 
 _UNSTACKED = object()
+# Under vmap, every tensor says that it needs no gradient, so code that asks would skip its hooks.
+_ABOUT_GRADIENTS = {getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")}
 _PLAIN_CROSS_ENTROPY = dict.fromkeys(("weight", "size_average", "reduce"))
 _PLAIN_CROSS_ENTROPY |= {"ignore_index": IGNORED_LABEL, "reduction": "mean", "label_smoothing": 0.0}
 
@@ -28,6 +30,8 @@ class Rewrites(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func in _ABOUT_GRADIENTS or _has_trainable_parameter([*args, *kwargs.values()]):
+            raise NotImplementedError(f"{func} would not act as it does for a single node")
         if (rule := _RULES.get(func)) and not any(isinstance(value, Tensor) for value in kwargs.values()):
             stacked = [self._stacked(argument) if isinstance(argument, Tensor) else argument for argument in args]
             if all(item is not _UNSTACKED for item in stacked) and (result := rule(*stacked, **kwargs)) is not None:
@@ -39,6 +43,16 @@ class Rewrites(TorchFunctionMode):
             return _UNSTACKED
         stacked, axis = _functorch.get_unwrapped(tensor), _functorch.maybe_get_bdim(tensor)
         return stacked.movedim(axis, 0) if axis else stacked
+
+
+def _has_trainable_parameter(values: Iterable[Any]) -> bool:
+    """One that the model reaches through a list of its own is still a single node's."""
+    return any(
+        value.requires_grad
+        if isinstance(value, nn.Parameter)
+        else isinstance(value, list | tuple) and _has_trainable_parameter(value)
+        for value in values
+    )
 
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:

@@ -1,9 +1,10 @@
 """Watches a model's first step, to learn which fast paths are safe and to catch what would go silently wrong."""
 
+import collections
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from farflung.nodes.nodes import Nodes
 from farflung.nodes.randomness import GlobalState
 
 Draws = Literal["never", "forward", "throughout"]
+_DEEPEST_STATE = 3
 
 
 class Watcher:
@@ -100,17 +102,30 @@ class Watcher:
         return {name: repr(torch.sum(tensor.detach()).item()) for name, tensor in shared}  # As text, NaN equals NaN.
 
     def _changed_attributes(self) -> dict[str, object]:
+        before = {name: _marks(parts) for name, parts in self._attributes.items()}
         return {
-            name: value
-            for name, (value, length) in self._plain_attributes().items()
-            if name not in self._attributes
-            or value is not self._attributes[name][0]
-            or length != self._attributes[name][1]
+            name: parts[0][0] for name, parts in self._plain_attributes().items() if _marks(parts) != before.get(name)
         }
 
-    def _plain_attributes(self) -> dict[str, tuple[object, int]]:
+    def _plain_attributes(self) -> dict[str, list[tuple[object, int]]]:
         return {
-            f"{path}.{name}".lstrip("."): (value, len(value) if isinstance(value, list | dict) else 0)
+            f"{path}.{name}".lstrip("."): list(_contents(value, _DEEPEST_STATE))
             for path, module in self._model.named_modules()
             for name, value in vars(module).items()
         }
+
+
+def _contents(value: Any, depth: int) -> Iterator[tuple[object, int]]:
+    """`value` and what it holds, each with a count of its changes in place. Keeping them keeps their ids apart."""
+    yield value, value._version if type(value) is Tensor and not value.is_inference() else 0
+    if depth and not (callable(value) or isinstance(value, Tensor)):
+        if isinstance(value, list | tuple | set | collections.deque):
+            items = value
+        else:
+            items = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
+        for item in list(items):
+            yield from _contents(item, depth - 1)
+
+
+def _marks(contents: list[tuple[object, int]]) -> list[tuple[int, int]]:
+    return [(id(value), version) for value, version in contents]
