@@ -120,10 +120,10 @@ def _contents(value: Any, depth: int) -> Iterator[tuple[object, int]]:
     yield value, value._version if type(value) is Tensor and not value.is_inference() else 0
     if depth and not (callable(value) or isinstance(value, Tensor)):
         if isinstance(value, list | tuple | set | collections.deque):
-            items = value
+            items = list(value)
         else:
-            items = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
-        for item in list(items):
+            items = list((value if isinstance(value, dict) else getattr(value, "__dict__", {})).values())
+        for item in items:
             yield from _contents(item, depth - 1)
 
 
