@@ -10,7 +10,7 @@ val_nodes: 0
 seeds: [0, 1, 2]
 strategies:
   - {name: ddp, lr: 0.024}
-  - {name: dpsgd, lr: 0.006}
+  - {name: dpsgd, lr: 0.012}
   - {name: qg-dsgdm, lr: 0.1}
   - {name: demo, lr: 0.003}
   - {name: dgc, warmup_epochs: 1, lr: 0.05}
