@@ -115,6 +115,8 @@ def orthogonalized(matrices: Tensor, steps: int) -> Tensor:
     """Newton-Schulz for [batch, rows, columns]: X ← aX + (bA + cA²)X with A = XXᵀ, from X of norm 1."""
     (a, b, c), tall = _COEFFICIENTS, matrices.shape[1] > matrices.shape[2]
     x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    # A dead unit's momentum fades until its products are subnormal, which Intel's CPUs multiply 50 times as slowly.
+    x = nn.functional.hardshrink(x, torch.finfo(x.dtype).tiny ** 0.4)
     x = x.mT if tall else x
     for _ in range(steps):
         gram = x @ x.mT
