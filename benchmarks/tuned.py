@@ -32,6 +32,13 @@ def workload(arguments: argparse.Namespace) -> tuple[dict[str, Any], dict[str, A
     return text_workload.options(text), {"val_split": 0.01, "val_size": 1000, "val_interval": 250}
 
 
+def best_settings(row: Row, trials: list[dict[str, Any]], of_images: bool) -> dict[str, Any]:
+    """An overconfident classifier has a high loss, but may be right most often, and the table shows accuracy."""
+    finished = [trial for trial in trials if trial["status"] == "finished"]
+    best = min(finished, key=lambda trial: -trial["val_accuracy"] if of_images else trial["val_loss"])
+    return {key: value for key, value in best.items() if key in row.search or key.startswith("strategy.")}
+
+
 def measure(row: Row, arguments: argparse.Namespace, out: Path, kind: str) -> None:
     shared, searching = workload(arguments)
     options = shared | row.fixed | {"progress": False, "val_nodes": 0}
@@ -40,17 +47,16 @@ def measure(row: Row, arguments: argparse.Namespace, out: Path, kind: str) -> No
     print(tuning, flush=True)
     if arguments.only_search:
         return
-    options |= tuning.best | {"val_interval": 0, "diagnostics_interval": options["max_steps"]}
+    settings = best_settings(row, tuning.rows, arguments.workload == "images")
+    options |= settings | {"val_interval": 0, "diagnostics_interval": options["max_steps"]}
     if arguments.by_source:
         options |= text_workload.options(text_workload.write_sources(arguments.out / "sources"))
         options |= {"partition": "by-source", "data.held_out": 0}
     runs = farflung.compare(**options, seeds=arguments.seeds, out=out / kind).rows
     if failed := [run["run"] for run in runs if run["status"] != "finished"]:
         raise SystemExit(f"{out / kind / failed[0]} diverged, so the row has no mean.")
-    best = min((trial for trial in tuning.rows if trial["status"] == "finished"), key=lambda trial: trial["val_loss"])
-    searched = [key for key in best if key in row.search or key.startswith("strategy.")]
     result = {
-        "settings": {key.removeprefix("strategy."): best[key] for key in searched},
+        "settings": {key.removeprefix("strategy."): value for key, value in settings.items()},
         "scores": [run["test_accuracy" if arguments.workload == "images" else "val_loss"] for run in runs],
         "saving": runs[0]["saving_against_ddp"],
     }

@@ -17,6 +17,12 @@ class Row:
 
 RATES = {"lr": Range(0.003, 0.05, log=True)}
 OUTER = {"strategy.outer_lr": Range(0.4, 1.6, log=True), "strategy.outer_momentum": Range(0.1, 0.9)}
+# In the ranges above, these rounds want the highest outer rate and the lowest momentum.
+LONG_ADAMW_ROUNDS = {
+    "lr": Range(0.001, 0.02, log=True),
+    "strategy.outer_lr": Range(0.7, 3, log=True),
+    "strategy.outer_momentum": Range(0, 0.6),
+}
 
 
 def coded_rounds(saving: int) -> dict[str, Any]:
@@ -41,7 +47,7 @@ TEXT = {
     "diloco-200x": Row({"strategy": "diloco"}, RATES | OUTER | coded_rounds(200), 200),
     "muloco-200x": Row({"strategy": "muloco"}, RATES | OUTER | coded_rounds(200), 200),
     "sparseloco-200x": Row({"strategy": "sparseloco"}, RATES | sparse_rounds(200), 200),
-    "diloco-1000x": Row({"strategy": "diloco"}, RATES | OUTER | coded_rounds(1000), 1000),
+    "diloco-1000x": Row({"strategy": "diloco"}, LONG_ADAMW_ROUNDS | coded_rounds(1000), 1000),
     "muloco-1000x": Row({"strategy": "muloco"}, RATES | OUTER | coded_rounds(1000), 1000),
     "sparseloco-1000x": Row({"strategy": "sparseloco"}, RATES | sparse_rounds(1000), 1000),
     # These three choose their own savings. Without a floor, each would turn itself into DDP.
@@ -52,10 +58,11 @@ TEXT = {
     "noloco": Row({"strategy": "noloco"}, RATES | OUTER | {"strategy.h": Range(5, 50, log=True)}, 20),
 }
 
-INNER = {"lr": Range(0.001, 0.04, log=True), "optimizer": ["adamw", "muon"]}
+INNER = {"lr": Range(0.002, 0.05, log=True), "optimizer": ["muon", "adamw"]}
+WIDE_OUTER = OUTER | {"strategy.outer_lr": Range(0.4, 2.5, log=True)}
 IMAGES = {
     "ddp": Row({"strategy": "ddp"}, INNER),
-    "diloco-200x": Row({"strategy": "diloco"}, INNER | OUTER | coded_rounds(200), 200),
-    "diloco-1000x": Row({"strategy": "diloco"}, INNER | OUTER | coded_rounds(1000), 1000),
+    "diloco-200x": Row({"strategy": "diloco"}, INNER | WIDE_OUTER | coded_rounds(200), 200),
+    "diloco-1000x": Row({"strategy": "diloco"}, INNER | WIDE_OUTER | coded_rounds(1000), 1000),
 }
 ROWS = {"text": TEXT, "images": IMAGES}
