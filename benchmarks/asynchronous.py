@@ -5,8 +5,8 @@
     python benchmarks/asynchronous.py live       four real processes, one of them slowed, against the plan
     python benchmarks/asynchronous.py scale      the cost of simulating 1,000 nodes
 
-In the first two, each row tries its settings on seed 0, and then runs the best with other seeds. Their runs stay in
-`--out`, and a repeated command goes on there.
+In the first two, each row runs the first of its settings with two seeds. It was the best of them with another seed, and
+`--search` makes that choice again. The runs stay in `--out`, and a repeated command goes on there.
 """
 
 import argparse
@@ -38,24 +38,24 @@ def outer(name, *settings, **options):
     return [{"name": name, "h": H, "outer_lr": lr, "outer_momentum": beta, **options} for lr, beta in settings]
 
 
-USUAL = (1.0, 0.3), (0.8, 0.5), (0.5, 0.7)
+USUAL = (0.8, 0.5), (1.0, 0.3), (0.5, 0.7)
 ROWS = {
     "speeds": {
         "diloco": outer("diloco", *USUAL),
         "async-diloco": outer("async-diloco", *USUAL),
         # Each arrival is a whole step, so the same rates are divided among the nodes.
-        "Nesterov at each arrival": outer("async-diloco", *((lr / 4, beta) for lr, beta in USUAL), period=1),
-        "the same, at DiLoCo's best rate": outer("async-diloco", USUAL[1], period=1),
+        "Nesterov at each arrival": outer("async-diloco", *((lr / 4, beta) for lr, beta in USUAL[::-1]), period=1),
+        "the same, at DiLoCo's best rate": outer("async-diloco", USUAL[0], period=1),
     },
     "failures": {
-        "ddp": [{"name": "ddp", "lr": lr} for lr in (0.005, 0.01, 0.02)],
+        "ddp": [{"name": "ddp", "lr": lr} for lr in (0.02, 0.01, 0.005)],
         "diloco": outer("diloco", *USUAL),
-        "decoupled-diloco": outer("decoupled-diloco", *USUAL),
+        "decoupled-diloco": outer("decoupled-diloco", *USUAL[::-1]),
     },
 }
 
 
-def on_text(part, out):
+def on_text(part, out, search):
     out.mkdir(parents=True, exist_ok=True)
     text = text_workload.write_text(out / "text.txt")
     compare = functools.partial(
@@ -70,12 +70,15 @@ def on_text(part, out):
         progress=False,
     )
     for number, (row, settings) in enumerate(ROWS[part].items()):
-        losses = [each["val_loss"] for each in compare(settings, out=out / f"{part}-{number}-search").rows]
-        best = settings[losses.index(min(losses))]
-        runs = compare(best, seeds=SEEDS, out=out / f"{part}-{number}-best").rows
+        best = settings[0]
+        if search:
+            losses = [each["val_loss"] for each in compare(settings, out=out / f"{part}-{number}-search").rows]
+            best = settings[losses.index(min(losses))]
+            print(f"{row}: search {[round(each, 3) for each in losses]}")
+        runs = compare(best, seeds=SEEDS, out=out / f"{part}-{number}-setting-{settings.index(best)}").rows
         keys = "val_loss", "simulated_seconds", "utilization", "goodput", "staleness"
         means = {key: statistics.fmean(each[key] for each in runs) for key in keys if runs[0][key] is not None}
-        print(f"{row}: search {[round(each, 3) for each in losses]}, best {best}")
+        print(f"{row}: {best}")
         print(
             "   ",
             {key: round(value, 3) for key, value in means.items()},
@@ -149,5 +152,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["speeds", "failures", "live", "scale"])
     parser.add_argument("--out", type=Path, default=Path("runs/asynchronous"))
+    parser.add_argument("--search", action="store_true", help="try all settings of each row first")
     arguments = parser.parse_args()
-    {"live": live, "scale": scale}.get(arguments.part, lambda: on_text(arguments.part, arguments.out))()
+    if arguments.part in ROWS:
+        on_text(arguments.part, arguments.out, arguments.search)
+    elif arguments.search:
+        parser.error(f"{arguments.part} has no settings to search")
+    else:
+        {"live": live, "scale": scale}[arguments.part]()
