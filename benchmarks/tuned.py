@@ -10,6 +10,7 @@ the table has every row that has been run.
 """
 
 import argparse
+import functools
 import json
 import statistics
 from pathlib import Path
@@ -18,7 +19,7 @@ from typing import Any
 import text_workload
 from reproduction import make_parser
 from tuned_figure import draw
-from tuned_rows import ROWS, TRIALS, Row
+from tuned_rows import CLOSER_TRIALS, IMAGE_WORKLOAD, ROWS, TRIALS, Row
 
 import farflung
 
@@ -26,8 +27,7 @@ import farflung
 def workload(arguments: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
     """The options of all runs, and those that only the search has."""
     if arguments.workload == "images":
-        data = {"data": "fashion-mnist", "data_dir": arguments.data_dir, "val_split": 0.1}
-        return data | {"model": "lenet5", "num_nodes": 8, "batch_size": 32, "max_steps": 2000, "warmup_steps": 100}, {}
+        return IMAGE_WORKLOAD | {"data_dir": arguments.data_dir}, {}
     text = text_workload.write_text(arguments.out / "python.txt")
     return text_workload.options(text), {"val_split": 0.01, "val_size": 1000, "val_interval": 250}
 
@@ -42,8 +42,10 @@ def best_settings(row: Row, trials: list[dict[str, Any]], of_images: bool) -> di
 def measure(row: Row, arguments: argparse.Namespace, out: Path, kind: str) -> None:
     shared, searching = workload(arguments)
     options = shared | row.fixed | {"progress": False, "val_nodes": 0}
-    how = {"search": row.search, "saving": row.saving, "trials": TRIALS}
-    tuning = farflung.tune(**options | searching, **how, out=out / "search")
+    tune = functools.partial(farflung.tune, **options | searching, saving=row.saving, out=out / "search")
+    tuning = tune(search=row.search, trials=TRIALS)
+    if row.closer:
+        tuning = tune(search=row.search | row.closer, trials=TRIALS + CLOSER_TRIALS)
     print(tuning, flush=True)
     if arguments.only_search:
         return

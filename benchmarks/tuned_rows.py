@@ -5,7 +5,7 @@ from typing import Any
 
 from farflung import Range
 
-TRIALS = 8
+TRIALS, CLOSER_TRIALS = 8, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Row:
     fixed: dict[str, Any]
     search: dict[str, Any]
     saving: int | None = None
+    closer: dict[str, Any] | None = None  # The ranges of a last wave of trials.
 
 
 RATES = {"lr": Range(0.003, 0.05, log=True)}
@@ -58,11 +59,26 @@ TEXT = {
     "noloco": Row({"strategy": "noloco"}, RATES | OUTER | {"strategy.h": Range(5, 50, log=True)}, 20),
 }
 
+IMAGE_WORKLOAD = {"model": "lenet5", "data": "fashion-mnist", "val_split": 0.1, "val_nodes": 0}
+IMAGE_WORKLOAD |= {"num_nodes": 8, "batch_size": 32, "max_steps": 2000, "warmup_steps": 100}
 INNER = {"lr": Range(0.002, 0.05, log=True), "optimizer": ["muon", "adamw"]}
 WIDE_OUTER = OUTER | {"strategy.outer_lr": Range(0.4, 2.5, log=True)}
+# The loss draws a search to AdamW, whereas Muon has the best accuracy in each row.
+WITH_MUON = {"lr": Range(0.008, 0.03, log=True), "optimizer": ["muon"]}
+
+
+def diloco_on_images(saving: int) -> Row:
+    closer = {
+        "strategy.outer_lr": Range(0.6, 1.2, log=True),
+        "strategy.outer_momentum": Range(0.4, 0.8),
+        "strategy.h": Range(saving // 16, saving // 7, log=True),
+    }
+    return Row({"strategy": "diloco"}, INNER | WIDE_OUTER | coded_rounds(saving), saving, WITH_MUON | closer)
+
+
 IMAGES = {
-    "ddp": Row({"strategy": "ddp"}, INNER),
-    "diloco-200x": Row({"strategy": "diloco"}, INNER | WIDE_OUTER | coded_rounds(200), 200),
-    "diloco-1000x": Row({"strategy": "diloco"}, INNER | WIDE_OUTER | coded_rounds(1000), 1000),
+    "ddp": Row({"strategy": "ddp"}, INNER, closer=WITH_MUON),
+    "diloco-200x": diloco_on_images(200),
+    "diloco-1000x": diloco_on_images(1000),
 }
 ROWS = {"text": TEXT, "images": IMAGES}

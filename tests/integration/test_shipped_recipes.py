@@ -31,6 +31,8 @@ OVERRIDES = {
     "gpt-1000x": "--data book.txt --data.context-length 16 --batch-size 2 --strategy.h 2",
     "lenet5-200x": SAMPLE,
     "lenet5-1000x": SAMPLE,
+    "lenet5-muon-200x": SAMPLE,
+    "lenet5-muon-1000x": SAMPLE,
 }
 ORIGINALS = {
     "convnext-diloco": "model convnextv2_tiny num_nodes 4 batch_size 64 lr 0.001 optimizer.weight_decay 0.01 "
@@ -65,21 +67,35 @@ def test_an_original_has_the_settings_of_its_script(name):
     assert [literal(recipe.get(key)) for key in words[::2]] == literal(words[1::2])
 
 
-def row_of_the_table(name):
+def row_of_the_table(section, name):
     """Its settings, and its saving."""
-    line = re.search(rf"^\| {name} \|(.*)\|.*\| ([\d,]+) \|$", (ROOT / "docs/benchmarks.md").read_text(), re.MULTILINE)
+    text = (ROOT / "docs/benchmarks.md").read_text().partition(f"## {section}")[2]
+    line = re.search(rf"^\| {name} \|(.*)\|.*\| ([\d,]+) \|$", text, re.MULTILINE)
     settings = re.findall(r"`(\w+)` ([\w.]+)", line[1])
     return {key if key in ("lr", "optimizer") else f"strategy.{key}": value for key, value in settings}, line[2]
 
 
-@pytest.mark.parametrize(("name", "row"), [("gpt-200x", "muloco-200x"), ("gpt-1000x", "muloco-1000x")])
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [
+        ("gpt-200x", "muloco-200x"),
+        ("gpt-1000x", "muloco-1000x"),
+        ("lenet5-muon-200x", "diloco-200x"),
+        ("lenet5-muon-1000x", "diloco-1000x"),
+    ],
+)
 def test_a_winner_has_the_workload_the_settings_and_the_saving_of_its_row(name, row):
-    settings, saving = row_of_the_table(row)
-    workload = runpy.run_path(ROOT / "benchmarks" / "text_workload.py")["options"]("text")
-    fixed = runpy.run_path(ROOT / "benchmarks" / "tuned_rows.py")["TEXT"][row].fixed
-    assert literal(read_recipe(SHIPPED[name])) == literal(flatten(workload) | fixed | settings)
+    rows = runpy.run_path(ROOT / "benchmarks" / "tuned_rows.py")
+    if name.startswith("gpt"):
+        section, fixed, data = "Loss against", rows["TEXT"][row].fixed, str(ROOT / "docs" / "concepts.md")
+        workload = flatten(runpy.run_path(ROOT / "benchmarks" / "text_workload.py")["options"]("text"))
+    else:
+        section, fixed, data = "Accuracy against", rows["IMAGES"][row].fixed, "fashion-mnist-sample"
+        workload = rows["IMAGE_WORKLOAD"]
+    settings, saving = row_of_the_table(section, row)
+    assert literal(read_recipe(SHIPPED[name])) == literal(workload | fixed | settings)
 
-    plans = farflung.plan("ddp", fixed["strategy"], config=name, data=str(ROOT / "docs" / "concepts.md"))
+    plans = farflung.plan("ddp", fixed["strategy"], config=name, data=data)
     ddp, winner = (plan["bytes_sent_per_node_per_step"] for plan in plans)
     assert f"{ddp / winner:,.0f}" == saving
 
