@@ -92,19 +92,30 @@ def test_a_name_stands_for_torchs_optimizer(name, kind, monkeypatch):
     assert_same(nodes, plain_nodes(model, shards, on_all(functools.partial(kind, lr=0.01)), h=4, schedule=schedule))
 
 
-def test_the_faded_momentum_of_a_dead_unit_gives_muon_no_subnormal_products():
+@pytest.mark.parametrize(
+    ("kind", "options", "product"),
+    [
+        (MuonWithAdamW, {"momentum": 0}, "baddbmm"),
+        (farflung.Shampoo, {"beta1": 0, "precondition_frequency": 2}, "matmul"),
+    ],
+)
+def test_the_faded_momentum_of_a_dead_unit_gives_no_subnormal_products(kind, options, product):
     smallest = []
 
     class Watching(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function is torch.baddbmm:
+            if function.__name__ == product:
                 smallest.extend(each[each != 0].abs().min() for each in args)
             return function(*args, **kwargs or {})
 
     weight = torch.nn.Parameter(torch.zeros(40, 50))
-    weight.grad = torch.randn(40, 50, generator=torch.Generator().manual_seed(0)) * torch.logspace(0, -39, 40)[:, None]
+    optimizer = kind([weight], **options)
+    weight.grad = torch.randn(40, 50, generator=torch.Generator().manual_seed(0))
+    optimizer.step()
+    optimizer.step()
+    weight.grad *= torch.logspace(0, -39, 40)[:, None]
     with Watching():
-        MuonWithAdamW([weight]).step()
+        optimizer.step()
     assert min(smallest) >= torch.finfo().tiny
 
 

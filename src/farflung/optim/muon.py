@@ -15,6 +15,7 @@ from farflung._util._compat import copy_each_
 from farflung._util.threads import numbers_at_once
 from farflung._util.validation import BelowOne, Count, NonNegative
 from farflung.nodes.stock_optimizers import AdamW
+from farflung.optim.subnormals import without_faded
 
 _COEFFICIENTS, _NUMBERS_PER_BATCH = (3.4445, -4.7750, 2.0315), 2**17
 _TABLE_NAME = re.compile(r"(^|_)(pos|positions?|positional|emb|embed|embeddings?|wte|wpe|cls|tokens?)(_|$)")
@@ -115,8 +116,7 @@ def orthogonalized(matrices: Tensor, steps: int) -> Tensor:
     """Newton-Schulz for [batch, rows, columns]: X ← aX + (bA + cA²)X with A = XXᵀ, from X of norm 1."""
     (a, b, c), tall = _COEFFICIENTS, matrices.shape[1] > matrices.shape[2]
     x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    # A dead unit's momentum fades until its products are subnormal, which Intel's CPUs multiply 50 times as slowly.
-    x = nn.functional.hardshrink(x, torch.finfo(x.dtype).tiny ** 0.4)
+    x = without_faded(x, factors=2)
     x = x.mT if tall else x
     for _ in range(steps):
         gram = x @ x.mT

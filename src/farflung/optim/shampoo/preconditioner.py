@@ -7,6 +7,7 @@ from torch import Tensor
 
 from farflung.optim.shampoo import roots
 from farflung.optim.shampoo.settings import DTYPES, Settings
+from farflung.optim.subnormals import without_faded
 
 State = dict[str, Tensor]
 
@@ -41,6 +42,7 @@ def observe(state: State, gradient: Tensor, step: int, settings: Settings) -> bo
 
 def precondition(state: State, direction: Tensor, step: int, settings: Settings) -> Tensor:
     transforms = _transforms(state, direction.ndim - 1)
+    direction = without_faded(direction, factors=1)
     if not settings.corrected:
         return _along_axes(direction, [root.mT for root in transforms])
     squares = state["rotated_squares"] / _bias(step, settings) + settings.given.epsilon
