@@ -19,11 +19,20 @@ from farflung.errors import BadInputError, suggestion
 from farflung.experiments.alone import for_one_node
 from farflung.experiments.axes import first_value, read_axes
 from farflung.reports.runs import ALONE, MOST_RUNS, RunRecord
-from farflung.strategies.catalog import STRATEGIES, default_options, leaves_to_others, make_strategy, strategy_traits
+from farflung.strategies.catalog import (
+    STRATEGIES,
+    default_optimizer,
+    default_options,
+    leaves_to_others,
+    make_strategy,
+    strategy_traits,
+)
 from farflung.strategies.core import Strategy
 from farflung.strategies.core.search_space import Axis
 
-_ALONE = {"strategy": "ddp"}
+
+class _Alone(dict[str, Any]):
+    """The entry of a baseline of one node."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,22 +140,21 @@ def make_variants(typed: dict[str, Any], command: str) -> tuple[list[Variant], d
         raise BadInputError(f"The strategies, grid and seeds make more than {MOST_RUNS:,} runs. Compare fewer.")
 
     search = {key: axis for key, axis in stored.search.items() if key not in asked.given} | asked.search
-    baseline = [_ALONE] * checked("alone", own.get("alone", False), bool)
+    alone = checked("alone", own.get("alone", False), bool)
+    baselines = _baselines(entries, stored.given | asked.given) if alone else []
 
     variants, labels = dict[tuple[str, str | None], Variant](), _Labels()
-    for entry, values in itertools.product([*entries, *baseline], itertools.product(*grid.values())):
-        point = zip(grid, values, strict=True)
+    for entry, values in itertools.product([*entries, *baselines], itertools.product(*grid.values())):
+        point, is_alone = zip(grid, values, strict=True), isinstance(entry, _Alone)
         apart = entry | _applying({key: value for key, value in point if key not in entry}, entry, entries)
-        label, seed = labels.of(apart, ALONE if entry is _ALONE else None), apart.get("seed")
+        label, seed = labels.of(apart, ALONE if is_alone else None), apart.get("seed")
         if (label, seed) not in variants:
             axes = _applying({key: axis for key, axis in search.items() if key not in apart}, entry, entries)
             ours = _applying(asked.options, entry, entries)
             ours |= {key: first_value(axis) for key, axis in axes.items()} | apart
             settings = merged(ours, _applying(stored.options, entry, with_the_recipes), recipe)
-            settings = for_one_node(settings) if entry is _ALONE else settings
-            variants[label, seed] = Variant(
-                label, seed, settings, options_from(settings), [*apart], axes, entry is _ALONE
-            )
+            settings = for_one_node(settings) if is_alone else settings
+            variants[label, seed] = Variant(label, seed, settings, options_from(settings), [*apart], axes, is_alone)
             make_strategy(variants[label, seed].options.strategy)
     return list(variants.values()), own
 
@@ -164,6 +172,13 @@ def _entries(asked: _Request, stored: _Request, command: str) -> list[dict[str, 
     return entries
 
 
+def _baselines(entries: list[dict[str, Any]], given: dict[str, Any]) -> list[_Alone]:
+    """One for each optimizer that the strategies bring, so that its gain is not credited to communication."""
+    usual = Strategy.default_optimizer
+    brought = {usual} if "optimizer" in given else {default_optimizer(entry["strategy"]) for entry in entries}
+    return [_Alone(strategy="ddp", **{} if name == usual else {"optimizer": name}) for name in sorted(brought)]
+
+
 def _lone_entry(request: _Request) -> list[dict[str, Any]]:
     return [_entry(request.options["strategy"])] if "strategy" in request.options else []
 
@@ -172,7 +187,7 @@ def _applying(options: dict[str, Any], entry: dict[str, Any], among: list[dict[s
     def is_for_others(key: str) -> bool:
         root, option, *_ = *key.split("."), ""
         others = (each["strategy"] for each in among)
-        return root == "strategy" and (entry is _ALONE or leaves_to_others(entry["strategy"], option, others))
+        return root == "strategy" and (isinstance(entry, _Alone) or leaves_to_others(entry["strategy"], option, others))
 
     return {key: value for key, value in options.items() if _applies(key, entry["strategy"]) and not is_for_others(key)}
 
