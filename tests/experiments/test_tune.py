@@ -280,6 +280,32 @@ def test_the_command_writes_a_recipe_for_train_and_a_page(workdir, capsys):
     assert drawn[:2] == ["Loss against traffic", "Which options mattered"]
 
 
+@pytest.mark.parametrize(
+    ("strategies", "given", "expected"),
+    [
+        (["muloco"], {}, {"alone_optimizer=muon": "muon"}),
+        (["muloco", "ddp"], {}, {"alone": "adamw", "alone_optimizer=muon": "muon"}),
+        (["muloco", "ddp"], {"optimizer": "muon"}, {"alone": "muon"}),
+    ],
+)
+def test_one_node_alone_has_the_optimizers_of_the_strategies(strategies, given, expected):
+    farflung.compare(*strategies, alone=True, out="runs", **JOB | given | {"max_steps": 2})
+    configs = Path("runs").glob("alone*/config.yaml")
+    assert {path.parent.name: yaml.safe_load(path.read_text())["optimizer"] for path in configs} == expected
+
+
+def test_own_data_replaces_that_of_a_recipe():
+    tuning = tune(config="lenet5-muon-200x", num_nodes=2, trials=1, search={"lr": [0.01, 0.02]})
+    assert (column(tuning, "status"), tuning.best["strategy"].h) == (["finished"], 14)
+
+
+def test_the_best_recipe_takes_another_optimizer():
+    command = "tune ddp --model mlp --max-steps 2 --val-split 0.1 --trials 1 --out runs"
+    assert main(command.split()) == 0
+    assert main(["train", "--config", "runs/best.yaml", "--optimizer", "muon", "--out", "run"]) == 0
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["optimizer"] == "muon"
+
+
 def test_one_node_alone_is_a_baseline_on_any_network():
     job = JOB | {"batch_size": None, "total_batch_size": 16, "network": SITES, "step_time": "1s", "lr": 0.05}
     strategies = "ddp", {"name": "diloco", "outer_lr": 1e-3, "h": 2}

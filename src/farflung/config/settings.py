@@ -76,6 +76,7 @@ def options_from(flat: Flat) -> Options:
 def _known(typed: Flat, recipe: Flat) -> dict[str, Any]:
     """The values of the options, and the facts that follow from the typed ones. `_check` names a bad value later."""
     known = {name: option.default for name, option in FLAGS.items()}
+    known |= {name: typed[name] for name in typed.keys() & (OPTIONS.keys() - FLAGS.keys())}
     for name in FLAGS.keys() & {*typed, *recipe}:
         with contextlib.suppress(BadInputError):
             value = FLAGS[name].checked(typed.get(name, recipe.get(name)))

@@ -114,7 +114,7 @@ def load_data(named: Named | Path, data_dir: Paths | None, needs: Needs) -> tupl
             raise BadInputError(f"data is the path {path}, so data_dir does not apply. Give one of them.")
         data_dir = path
     if data_dir is None and choice.name in _AT_A_PATH:
-        raise BadInputError(f"The data {choice.name} needs a path. Give it as data_dir, or in place of the name.")
+        raise BadInputError(f"The data {choice.name} needs a path. Give it as in --data PATH, or as data_dir.")
     if data_dir is not None and "data_dir" not in choice.parameter_names:
         hint = "Did you mean --data fashion-mnist?" if choice.name == DEFAULT_DATA else "Leave it out."
         raise BadInputError(f"data_dir does not apply to {choice.name}, which needs no files. {hint}")

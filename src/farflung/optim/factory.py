@@ -82,7 +82,7 @@ class OptimizerFactory:
             trial.outer = {named[name] for name in self._outer & named.keys()}
             if not any(trial.orthogonalizes(each, group) for group in trial.param_groups for each in group["params"]):
                 warnings.warn(
-                    "The model has no hidden matrix for Muon, so AdamW trains all of it. "
+                    "The model has no hidden matrix for Muon, which takes no convolutions, so AdamW trains all of it. "
                     "To give Muon the embeddings and the head, set optimizer.use_muon to true.",
                     stacklevel=2,
                 )

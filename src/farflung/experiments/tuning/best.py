@@ -21,6 +21,7 @@ def recipe_of(search: Search, trial: Trial, out: Path) -> dict[str, Any]:
     recorded = RunFolder(folder).read_config()
     recorded |= {key: path for key, path in read_recipe(folder / CONFIG).items() if key in _PATHS and recorded[key]}
     given = {"strategy", *vars(options), *(name.replace("_epochs", "_steps") for name in vars(options))}
+    given |= {key.partition(".")[0] for key in recorded if "." in key}  # So that another choice drops their options.
     usual = {name: option.default for name, option in OPTIONS.items() if name not in given}
     usual |= {name: recorded[name] for name in (*_SET_FOR_TRIALS, *_FROM_THE_LENGTH) if name not in given}
     unset = {

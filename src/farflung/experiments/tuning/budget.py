@@ -37,7 +37,8 @@ class Budget:
 
     def __init__(self, planner: Planner, most: float) -> None:
         self._space, self._planner, self._most = planner.space, planner, most
-        self.least, self.problem, self._known = math.inf, "The run ends before their first sync.", dict[str, float]()
+        self.least, self._known = math.inf, dict[str, float]()
+        self.problem = "The run ends before their first sync. Raise max_steps, or shorten the rounds."
 
     def fitted(self, values: Values) -> Values | None:
         """The nearest that are admitted, on the way to the cheap end of each range that bears on the traffic."""

@@ -76,8 +76,8 @@ class Space:
                 self.axes[key] = scale
         if not self.axes:
             raise BadInputError(
-                f"Nothing is left to search for {variant.label}: an option that you set is held fixed. "
-                "Leave out some, such as lr, or name them in search."
+                f"Nothing is left to search for {variant.label}: an option that you or a recipe set is held fixed. "
+                "Name some in search, as in --search '{lr: {low: 0.003, high: 0.03, log: true}}'."
             )
         usual = {key: value for key, value in (own | {"lr": job.lr}).items() if key not in variant.search}
         self.defaults = {key: _nearest(axis, usual.get(key)) for key, axis in self.axes.items()}
