@@ -3,7 +3,9 @@
     python benchmarks/gossip_table.py [--seeds 0 1 2] [--alphas 0.1] [--partition paper] [--methods QG-DSGDm]
 
 A ring of 16 nodes trains lenet5 on Fashion-MNIST with skewed labels for 100 epochs. The figure is the mean test
-accuracy of the nodes' own models. A run takes about 10 minutes on 2 cores.
+accuracy of the nodes' own models. A run takes about 10 minutes on 2 cores. A result counts as reproduced if it is
+within 2 points of the paper's, or within two of its standard deviations. At alpha 0.1, QG-DSGDm needs the paper's
+partition for that.
 """
 
 import itertools
