@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from farflung._util._compat import copy_each_
+from farflung._util.subnormals import without_faded
 from farflung._util.threads import numbers_at_once
 from farflung._util.validation import BelowOne, Count, NonNegative
 from farflung.nodes.stock_optimizers import AdamW
-from farflung.optim.subnormals import without_faded
 
 _COEFFICIENTS, _NUMBERS_PER_BATCH = (3.4445, -4.7750, 2.0315), 2**17
 _TABLE_NAME = re.compile(r"(^|_)(pos|positions?|positional|emb|embed|embeddings?|wte|wpe|cls|tokens?)(_|$)")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from farflung._util.subnormals import without_faded
 from farflung.optim.shampoo import roots
 from farflung.optim.shampoo.settings import DTYPES, Settings
-from farflung.optim.subnormals import without_faded
 
 State = dict[str, Tensor]
 
