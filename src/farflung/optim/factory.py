@@ -3,7 +3,6 @@
 import fnmatch
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
@@ -17,7 +16,7 @@ from farflung.errors import BadInputError, suggestion
 from farflung.nodes.modules import trainable
 from farflung.nodes.optimizers import has_modes
 from farflung.nodes.stock_optimizers import quick_to_start, stock_type
-from farflung.optim.muon import MuonWithAdamW, outer_matrices
+from farflung.optim.muon import MuonWithAdamW, has_hidden_matrix, outer_matrices
 from farflung.optim.shampoo.optimizer import Shampoo
 
 OPTIMIZERS = Catalog(
@@ -72,20 +71,21 @@ class OptimizerFactory:
             lr = _OWN_DEFAULT_RATES.get(choice.name, default_lr) if lr is None else lr
         self._make = quick_to_start(self._make)
         self._rate = {} if lr is None else {"lr": lr}
-        self._outer: set[str] | None = None
+        self._outer: set[str] = set()
 
     def fit_to(self, model: nn.Module) -> None:
-        """Muon has to know which of the model's matrices are not hidden ones. The first edition goes without."""
+        """Tells Muon which of the model's matrices are not hidden ones, and refuses a model that has no others."""
         named = trainable(model)
-        if isinstance(trial := self.build(list(named.values()), list(named)), MuonWithAdamW):
-            self._outer = outer_matrices(model)
-            trial.outer = {named[name] for name in self._outer & named.keys()}
-            if not any(trial.orthogonalizes(each, group) for group in trial.param_groups for each in group["params"]):
-                warnings.warn(
-                    "The model has no hidden matrix for Muon, which takes no convolutions, so AdamW trains all of it. "
-                    "To give Muon the embeddings and the head, set optimizer.use_muon to true.",
-                    stacklevel=2,
-                )
+        trial = self.build(list(named.values()), list(named))
+        if not isinstance(trial, MuonWithAdamW):
+            return
+        self._outer = outer_matrices(model)
+        was_told = any(group["use_muon"] is not None or not group["convolutions"] for group in trial.param_groups)
+        if not (was_told or has_hidden_matrix(model)):
+            raise BadInputError(
+                "The model has no hidden matrix or convolution for Muon to train. Choose another optimizer, "
+                "or give Muon the embeddings and the head by setting optimizer.use_muon to true."
+            )
 
     def build(self, tensors: Sequence[nn.Parameter], names: Sequence[str]) -> Optimizer:
         try:
@@ -96,8 +96,7 @@ class OptimizerFactory:
             raise BadInputError(f"The optimizer cannot be built with these settings: {error}") from error
         self._check(optimizer, tensors)
         if isinstance(optimizer, MuonWithAdamW):
-            optimizer.outer = {each for name, each in zip(names, tensors, strict=True) if name in (self._outer or ())}
-            optimizer.always_bf16 = self._outer is None
+            optimizer.outer = {each for name, each in zip(names, tensors, strict=True) if name in self._outer}
         if has_modes(optimizer):
             cast(Any, optimizer).train()
         return optimizer

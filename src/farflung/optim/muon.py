@@ -15,9 +15,11 @@ from farflung._util._compat import copy_each_
 from farflung._util.subnormals import without_faded
 from farflung._util.threads import numbers_at_once
 from farflung._util.validation import BelowOne, Count, NonNegative
+from farflung.nodes.modules import trainable
 from farflung.nodes.stock_optimizers import AdamW
 
 _COEFFICIENTS, _NUMBERS_PER_BATCH = (3.4445, -4.7750, 2.0315), 2**17
+_CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 _TABLE_NAME = re.compile(r"(^|_)(pos|positions?|positional|emb|embed|embeddings?|wte|wpe|cls|tokens?)(_|$)")
 _HEAD_NAME = re.compile(r"(^|[._])(head|classifier|unembed\w*|logits|output)(\.\d+)?\.weight$")
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+\..*\.")  # Such as blocks.3.mlp.weight.
@@ -27,8 +29,9 @@ class MuonWithAdamW(Optimizer):
     """Muon for hidden matrices, and AdamW for embeddings, the head and other tensors, with one learning rate.
 
     `use_muon` gives Muon all of a group's matrices, or none. Without it, Muon takes those that are not in `outer`.
-    The rule is that of `torch.optim.Muon`. Most CPUs only emulate its bfloat16, so that is used only on CUDA, and
-    never for weights in float64.
+    With `convolutions`, a kernel counts as a matrix with a row for each output channel.
+    The rule is that of `torch.optim.Muon`. Most CPUs only emulate its bfloat16, so unless `ns_dtype` asks for that
+    type, it is used only on CUDA, and never for weights in float64.
     """
 
     def __init__(
@@ -42,14 +45,16 @@ class MuonWithAdamW(Optimizer):
         adjust_lr_fn: Literal["match_rms_adamw", "original"] = "match_rms_adamw",
         betas: tuple[BelowOne, BelowOne] = (0.9, 0.999),
         use_muon: bool | None = None,
+        convolutions: bool = True,
+        ns_dtype: Literal["bfloat16"] | None = None,
     ) -> None:
         muon = {"momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "betas": betas, **muon, "use_muon": use_muon})
+        muon |= {"use_muon": use_muon, "convolutions": convolutions, "ns_dtype": ns_dtype}
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "betas": betas, **muon})
         self.outer: set[Tensor] = set()
-        self.always_bf16 = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"outer": self.outer, "always_bf16": self.always_bf16}
+        return super().__getstate__() | {"outer": self.outer}
 
     def widen(self, nodes: Sequence[Sequence[Tensor]]) -> None:
         self.outer = {
@@ -57,7 +62,12 @@ class MuonWithAdamW(Optimizer):
         }
 
     def orthogonalizes(self, tensor: Tensor, group: dict[str, Any]) -> bool:
-        return tensor.ndim == 2 and (tensor not in self.outer if group["use_muon"] is None else group["use_muon"])
+        if tensor.ndim < 2 or group["use_muon"] is False:
+            return False
+        if tensor.ndim == 2:
+            return group["use_muon"] or tensor not in self.outer
+        is_matrix = min(_as_matrix(tensor.shape)) > 1
+        return group["convolutions"] and is_matrix and tensor not in self.outer
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
@@ -81,7 +91,9 @@ class MuonWithAdamW(Optimizer):
     @torch.no_grad()
     def _step_muon(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
         """M ← μM + (1 - μ)G, then W ← (1 - ηλ)W - η·s·orthogonalized(M), for matrices of one shape."""
-        rate, momentum, (rows, columns) = float(group["lr"]), group["momentum"], matrices[0].shape
+        rate = float(group["lr"])
+        momentum = group["momentum"]
+        rows, columns = _as_matrix(matrices[0].shape)
         for state, matrix in ((self.state[matrix], matrix) for matrix in matrices):
             if "momentum_buffer" not in state:
                 state["momentum_buffer"] = torch.zeros_like(matrix)
@@ -91,12 +103,17 @@ class MuonWithAdamW(Optimizer):
         _unstack(means, buffers)
         updates = grads.lerp_(means, momentum) if group["nesterov"] else means
         wide = torch.promote_types(updates.dtype, torch.float32)
-        narrow = self.always_bf16 or (wide == torch.float32 and updates.is_cuda)
-        updates = orthogonalized(updates.to(torch.bfloat16 if narrow else wide), group["ns_steps"])
+        narrow = group["ns_dtype"] == "bfloat16" or (wide == torch.float32 and updates.is_cuda)
+        updates = updates.flatten(2).to(torch.bfloat16 if narrow else wide)
+        updates = orthogonalized(updates, group["ns_steps"]).reshape(means.shape)
         by_rms = group["adjust_lr_fn"] == "match_rms_adamw"
         scale = 0.2 * math.sqrt(max(rows, columns)) if by_rms else math.sqrt(max(1, rows / columns))
         weights = _stacked(matrices).mul_(1 - rate * group["weight_decay"]).add_(updates, alpha=-rate * scale)
         _unstack(weights, matrices)
+
+
+def _as_matrix(shape: torch.Size) -> tuple[int, int]:
+    return shape[0], math.prod(shape[1:])
 
 
 def _stacked(matrices: list[Any]) -> Tensor:
@@ -130,8 +147,14 @@ def embedding_tables(model: nn.Module) -> set[Tensor]:
     return tables | {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)}
 
 
+def _hidden_kernels(model: nn.Module) -> set[Tensor]:
+    """The weights of the convolutions, but for one that is named as a head."""
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, _CONVOLUTIONS)}
+    return {layer.weight for name, layer in layers.items() if not _HEAD_NAME.search(f"{name}.weight")}
+
+
 def outer_matrices(model: nn.Module) -> set[str]:
-    """The names of the embedding tables and of the head's weights."""
+    """The names of the embedding tables, of the head's weights, and of tensors with more axes that are no kernels."""
     tables = [layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
     matrices = {name: each for name, each in model.named_parameters(remove_duplicate=False) if each.ndim == 2}
     outer = embedding_tables(model)
@@ -147,4 +170,12 @@ def outer_matrices(model: nn.Module) -> set[str]:
     getters = (getattr(model, name, None) for name in ("get_output_embeddings", "get_classifier"))
     declared = [head for getter in getters if callable(getter) and isinstance(head := getter(), nn.Module)]
     outer |= {each for head in declared for each in head.parameters()} if declared else {matrices[n] for n in heads}
+    outer |= {each for each in model.parameters() if each.ndim > 2} - _hidden_kernels(model)
     return {name for name, each in model.named_parameters() if each in outer}
+
+
+def has_hidden_matrix(model: nn.Module) -> bool:
+    """Whether Muon would train any of the model by default."""
+    outer = outer_matrices(model)
+    hidden = [each for name, each in trainable(model).items() if name not in outer]
+    return any(each.ndim == 2 or (each.ndim > 2 and min(_as_matrix(each.shape)) > 1) for each in hidden)
