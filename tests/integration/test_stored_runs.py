@@ -1,5 +1,8 @@
 """What a release has stored goes on to the weights that it would have reached itself. `stored/make.py` made it."""
 
+import hashlib
+import json
+import re
 import shutil
 from pathlib import Path
 
@@ -18,8 +21,18 @@ from farflung.strategies.catalog import STRATEGIES
 
 STORED = Path(__file__).parents[1] / "stored"
 RUNS = sorted(STORED.glob("v*/runs/*"))
+LISTED = yaml.safe_load((STORED / "inputs" / "jobs.yaml").read_text())
+STOPS = 7, 12
 ROUNDING = 1e-9  # Another processor's kernels round in their own way.
 BFLOAT16_ROUNDING = 2e-4  # Muon orthogonalizes in that type, and its steps here are about 0.003 long.
+TOLERANCES = {
+    "muon": BFLOAT16_ROUNDING,
+    "muloco": BFLOAT16_ROUNDING,
+    "muon-convolutions": BFLOAT16_ROUNDING,
+    "diloco-outer-muon": BFLOAT16_ROUNDING,
+    "loss-scale": 2e-4,  # Its gradients are computed in float16.
+    "bfloat16": 2**-7,  # The last bit of a weight near 1.
+}
 
 
 @pytest.fixture(autouse=True)
@@ -27,23 +40,65 @@ def _users_code(workdir, monkeypatch):
     monkeypatch.syspath_prepend(STORED / "inputs")
 
 
-def own_path_to_the_text(run):
-    file = {"text": "text.txt", "table": "table.parquet"}.get(run.name)
-    return ["--data-dir", str(STORED / "inputs" / file)] if file else []
-
-
 def name_of(path):
     return str(path.relative_to(STORED))
 
 
+def stored(kind):
+    """Every version's folders of a kind that `jobs.yaml` lists."""
+    return sorted(folder for name in LISTED[kind] for folder in STORED.glob(f"v*/{name}"))
+
+
+def copy_run(run):
+    """Copies a run to `run`, and points the paths that it recorded at the same inputs in this checkout."""
+
+    def moved(text):
+        return re.sub(r"/[\w/.-]*/stored-\w{8}(?=/)", lambda _: str(STORED / "inputs"), text)
+
+    copy = Path(shutil.copytree(run, "run"))
+    for path in (copy / "config.yaml", copy / "summary.json", *copy.glob("adapter_config.json")):
+        path.write_text(moved(path.read_text()))
+    for path in copy.glob("checkpoints/*/manifest.json"):
+        text = path.read_text()
+        if moved(text) == text:
+            continue
+        manifest = json.loads(moved(text))
+        del manifest["sha256"]
+        manifest["sha256"] = hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
+        path.write_text(json.dumps(manifest, indent=1) + "\n")
+    return copy
+
+
+@pytest.mark.parametrize("run", RUNS, ids=name_of)
+def test_a_stored_run_opens(run):
+    result = farflung.load(copy_run(run))
+    stop = LISTED["stops"].get(run.name, STOPS)[-2]
+    assert result.summary["steps"] == stop
+    assert result.metrics[-1]["step"] == stop
+    weights = load_file(run / "model.safetensors")
+    loaded = result.model.state_dict()
+    assert_same({name: loaded[name] for name in weights}, weights, 0)
+    assert [row["steps"] for row in farflung.report(run).rows] == [stop]
+
+
 @pytest.mark.parametrize("run", RUNS, ids=name_of)
 def test_a_stored_run_resumes(run, capsys):
+    copy = copy_run(run)
+    *stops, last = LISTED["stops"].get(run.name, STOPS)
+    assert main(["resume", "run", "--max-steps", str(last), "--processes", "1"]) == 0
+    assert f"Resuming after step {stops[-1]}." in capsys.readouterr().err.splitlines()
+    tolerance = TOLERANCES.get(run.name, ROUNDING)
+    assert_same(load_file(copy / "model.safetensors"), load_file(run / "expected.safetensors"), tolerance)
+    interval = yaml.safe_load((run / "config.yaml").read_text())["log_interval"]
+    assert [row["step"] for row in read_metrics(copy)] == sorted({*range(interval, last, interval), *stops, last})
+
+
+@pytest.mark.parametrize("run", sorted([*STORED.glob("v*/runs/text"), *STORED.glob("v*/runs/table")]), ids=name_of)
+def test_a_stored_run_resumes_after_its_text_has_moved(run):
     shutil.copytree(run, "run")
-    assert main(["resume", "run", "--max-steps", "12", "--processes", "1", *own_path_to_the_text(run)]) == 0
-    assert capsys.readouterr().err.splitlines()[-1] == "Resuming after step 7."
-    tolerance = BFLOAT16_ROUNDING if run.name in ("muon", "muloco") else ROUNDING
-    assert_same(load_file("run/model.safetensors"), load_file(run / "expected.safetensors"), tolerance)
-    assert [row["step"] for row in read_metrics(Path("run"))] == [4, 7, 8, 12]
+    text = STORED / "inputs" / {"text": "text.txt", "table": "table.parquet"}[run.name]
+    assert main(["resume", "run", "--max-steps", "12", "--data-dir", str(text)]) == 0
+    assert_same(load_file("run/model.safetensors"), load_file(run / "expected.safetensors"), ROUNDING)
 
 
 def test_every_strategy_has_a_stored_run():
@@ -53,12 +108,12 @@ def test_every_strategy_has_a_stored_run():
 @pytest.mark.parametrize("folder", sorted(STORED.glob("v*/wrap")), ids=name_of)
 def test_a_stored_state_of_wrap_resumes(folder):
     def resume(node):
-        from stored_objects import WRAPPED, own_loop, wrapped
+        from stored_objects import WRAPPED, WRAPPED_STOPS, own_loop, wrapped
 
-        for name, strategy in WRAPPED.items():
-            model, optimizer = wrapped(strategy)
+        for name in sorted(path.name.removesuffix("-0.pt") for path in folder.glob("*-0.pt")):
+            model, optimizer = wrapped(WRAPPED[name])
             optimizer.load_state_dict(torch.load(folder / f"{name}-{node}.pt", weights_only=True))
-            own_loop(model, optimizer, range(7, 12))
+            own_loop(model, optimizer, range(*WRAPPED_STOPS.get(name, STOPS)))
             expected = torch.load(folder / f"{name}-{node}-expected.pt", weights_only=True)
             assert_same(model.state_dict(), expected, ROUNDING)
         return "resumed"
@@ -67,7 +122,7 @@ def test_a_stored_state_of_wrap_resumes(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("folder", sorted(STORED.glob("v*/live")), ids=name_of)
+@pytest.mark.parametrize("folder", stored("live"), ids=name_of)
 def test_a_stored_live_run_is_replayed_and_its_killed_host_goes_on(folder, workdir):
     def assert_replayed(name):
         assert main(["replay", name, "--out", f"{name}-again"]) == 0
@@ -87,7 +142,7 @@ def test_a_stored_live_run_is_replayed_and_its_killed_host_goes_on(folder, workd
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("folder", sorted(STORED.glob("v*/live-asynchronous")), ids=name_of)
+@pytest.mark.parametrize("folder", stored("servers"), ids=name_of)
 def test_a_stored_server_goes_on_and_is_replayed_and_reported(folder, workdir):
     shutil.copytree(folder, "server")
     with Cluster(workdir) as cluster:
@@ -101,10 +156,33 @@ def test_a_stored_server_goes_on_and_is_replayed_and_reported(folder, workdir):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("folder", sorted(STORED.glob("v*/search")), ids=name_of)
+@pytest.mark.parametrize("folder", stored("searches"), ids=name_of)
 def test_a_stored_search_goes_on(folder):
-    listed = yaml.safe_load((STORED / "inputs" / "jobs.yaml").read_text())
     shutil.copytree(folder, "search")
-    assert main(f"tune {listed['common']} {listed['search']} --trials 3 --out search".split()) == 0
+    assert main(f"tune {LISTED['common']} {LISTED['searches'][folder.name]} --trials 3 --out search".split()) == 0
     before, after = ((each / "report.csv").read_text().splitlines() for each in (folder, Path("search")))
     assert (after[:3], len(after)) == (before, 4)
+
+
+@pytest.mark.parametrize("folder", stored("comparisons"), ids=name_of)
+def test_a_stored_comparison_skips_its_finished_runs_and_resumes_the_others(folder):
+    copy = Path(shutil.copytree(folder, "comparison"))
+    shutil.copy(STORED / "inputs" / "comparison.yaml", ".")
+    names = sorted(path.name for path in folder.iterdir() if path.is_dir())
+    killed = [name for name in names if "0.5" in name]
+    for name in killed:
+        shutil.rmtree(copy / name / "checkpoints" / "step-00000012")
+        (copy / name / "summary.json").unlink()
+        (copy / name / "model.safetensors").unlink()
+
+    options = f"{LISTED['common']} {LISTED['comparisons'][folder.name]}"
+    assert main(f"compare {options} --processes 1 --out comparison".split()) == 0
+
+    assert sorted(path.parent.name for path in copy.glob("*/config.yaml")) == names
+    assert 0 < len(killed) < len(names)
+    for name in names:
+        assert_same(
+            load_file(copy / name / "model.safetensors"), load_file(folder / name / "model.safetensors"), ROUNDING
+        )
+        if name not in killed:
+            assert (copy / name / "summary.json").read_text() == (folder / name / "summary.json").read_text()

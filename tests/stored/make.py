@@ -1,9 +1,12 @@
-"""Stores examples of the formats that the installed farflung writes: `python make.py FOLDER [JOB ...]`.
+"""Stores examples of what the installed farflung writes: `python make.py FOLDER [NAME ...]`.
 
-Each job of `inputs/jobs.yaml` leaves a run that was stopped after step 7, with the weights of the run that did not
-stop as `expected.safetensors`. `wrap/` gets the same for a hand-written loop on two nodes, and `live/` the folders
-of a live run's hosts, as does `live-asynchronous/` a server's. `search/` is the folder of `tune`. Later versions
-must read these files as they are, so give a new format a new folder.
+`inputs/jobs.yaml` names the examples. Without names, all that the folder lacks are made. None is ever replaced,
+because later versions must read these files as they are. So give a new version a new folder.
+
+- `runs/JOB` is a run that was stopped, with the weights of the run that did not stop as `expected.safetensors`.
+- `wrap/` has the same for hand-written loops on two nodes. Its name is `wrap`.
+- `live*/` has the folders of a live run's hosts, and `live-asynchronous*/` is the folder of a server.
+- `search*/` is a folder of `tune`, and `comparison*/` one of `compare`.
 """
 
 import contextlib
@@ -23,14 +26,17 @@ import yaml
 from farflung.cli.main import main
 
 INPUTS = Path(__file__).resolve().parent / "inputs"
+STOPS = 7, 12
 
 
-def store_run(arguments, folder):
+def store_run(arguments, folder, stops):
+    first, *later, last = map(str, stops)
     with tempfile.TemporaryDirectory() as whole:
-        assert main(["train", *arguments, "--max-steps", "12", "--out", whole]) == 0
-        assert main(["train", *arguments, "--max-steps", "7", "--out", str(folder)]) == 0
+        assert main(["train", *arguments, "--max-steps", last, "--out", whole]) == 0
+        assert main(["train", *arguments, "--max-steps", first, "--out", str(folder)]) == 0
+        for stop in later:
+            assert main(["resume", str(folder), "--max-steps", stop]) == 0
         shutil.copy(Path(whole, "model.safetensors"), folder / "expected.safetensors")
-    (folder / ".lock").unlink(missing_ok=True)
 
 
 def store_live(arguments, folder):
@@ -50,7 +56,7 @@ def store_live(arguments, folder):
         assert [each.outcome() for each in hosts] == [0, signal.SIGKILL]
     shutil.rmtree("finished/checkpoints")
     for name in places:
-        shutil.copytree(name, folder / name, ignore=shutil.ignore_patterns(".lock"))
+        shutil.copytree(name, folder / name)
 
 
 def store_live_asynchronous(arguments, folder):
@@ -62,44 +68,69 @@ def store_live_asynchronous(arguments, folder):
         words = ["train", *arguments, "--max-steps", "7", "--join", cluster.address, "--nodes"]
         hosts = [cluster.start(ids, functools.partial(main, [*words, ids, "--out", ids])) for ids in ("0-1", "2")]
         assert [each.outcome() for each in hosts] == [0, 0]
-    shutil.copytree("0-1", folder, ignore=shutil.ignore_patterns(".lock"))
+    shutil.copytree("0-1", folder)
 
 
 def store_wrapped(folder):
-    from stored_objects import WRAPPED, own_loop, wrapped
+    """Runs in each of torchrun's two processes."""
+    from stored_objects import WRAPPED, WRAPPED_STOPS, own_loop, wrapped
 
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for name, strategy in WRAPPED.items():
+        # Both processes look before either can write, since `wrap` waits for the other.
+        is_stored = (folder / f"{name}-0.pt").exists()
         model, optimizer = wrapped(strategy)
-        own_loop(model, optimizer, range(7))
+        if is_stored:
+            continue
+        stop, last = WRAPPED_STOPS.get(name, STOPS)
+        own_loop(model, optimizer, range(stop))
         torch.save(optimizer.state_dict(), folder / f"{name}-{optimizer.node}.pt")
-        own_loop(model, optimizer, range(7, 12))
+        own_loop(model, optimizer, range(stop, last))
         torch.save(model.state_dict(), folder / f"{name}-{optimizer.node}-expected.pt")
 
 
-def store_search(arguments, folder):
-    assert main(["tune", *arguments, "--out", str(folder)]) == 0
+def store_experiment(command, arguments, folder):
+    """The folder of `tune` or `compare`, without the page and its figures, which are large."""
+    assert main([command, *arguments, "--out", str(folder)]) == 0
     shutil.rmtree(folder / "report-figures")
     (folder / "report.html").unlink()
+
+
+def examples(listed):
+    """Each example's name, its place in a version's folder, its options, and the function that stores it."""
+    for name, options in listed["jobs"].items():
+        stops = listed["stops"].get(name, STOPS)
+        yield name, Path("runs", name), options, functools.partial(store_run, stops=stops)
+    kinds = {
+        "live": store_live,
+        "servers": store_live_asynchronous,
+        "searches": functools.partial(store_experiment, "tune"),
+        "comparisons": functools.partial(store_experiment, "compare"),
+    }
+    for kind, store in kinds.items():
+        for name, options in listed[kind].items():
+            yield name, Path(name), options, store
+
+
+def store_examples(target, names):
+    listed = yaml.safe_load((INPUTS / "jobs.yaml").read_text())
+    for name, place, options, store in examples(listed):
+        if (target / place).exists() or (names and name not in names):
+            continue
+        # A run records where its text lies, and that should not be somebody's home folder.
+        with tempfile.TemporaryDirectory(prefix="stored-") as scratch, contextlib.chdir(scratch):
+            shutil.copytree(INPUTS, scratch, dirs_exist_ok=True)
+            store(shlex.split(f"{listed['common']} {options}"), Path("made"))
+            shutil.copytree("made", target / place, ignore=shutil.ignore_patterns(".lock"))
+    if not names or "wrap" in names:
+        torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+        subprocess.run([sys.executable, *torchrun, __file__, target], check=True)
 
 
 if __name__ == "__main__":
     target = Path(sys.argv[1]).resolve()
     sys.path += [str(INPUTS), str(INPUTS.parents[1] / "support")]
     if "RANK" in os.environ:
-        sys.exit(store_wrapped(target / "wrap"))
-    listed = yaml.safe_load((INPUTS / "jobs.yaml").read_text())
-    # A run records where its text lies, and that should not be somebody's home folder.
-    with tempfile.TemporaryDirectory(prefix="stored-") as scratch, contextlib.chdir(scratch):
-        shutil.copytree(INPUTS, scratch, dirs_exist_ok=True)
-        for job in sys.argv[2:] or listed["jobs"]:
-            store_run(shlex.split(f"{listed['common']} {listed['jobs'][job]}"), target / "runs" / job)
-        if not (target / "live").exists():
-            store_live(shlex.split(f"{listed['common']} {listed['jobs']['diloco']}"), target / "live")
-        if not (server := target / "live-asynchronous").exists():
-            store_live_asynchronous(shlex.split(f"{listed['common']} --strategy fedbuff --strategy.h 2"), server)
-        if not (search := target / "search").exists():
-            store_search(shlex.split(f"{listed['common']} {listed['search']}"), search)
-    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
-    if not (target / "wrap").exists():
-        subprocess.run([sys.executable, *torchrun, __file__, target], check=True)
+        store_wrapped(target / "wrap")
+    else:
+        store_examples(target, sys.argv[2:])

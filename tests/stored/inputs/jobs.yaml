@@ -2,7 +2,6 @@
 common: >-
   --model stored_objects.network --num-nodes 3 --batch-size 8 --subset 96 --val-size 20 --lr 0.01 --warmup-steps 2
   --schedule-steps 12 --val-interval 0 --log-interval 4 --dtype float64 --device cpu --progress false
-search: --strategy fedavg --max-steps 12 --val-split 0.01 --trials 2 --saving 3
 jobs:
   ddp: --strategy ddp --clip-norm 0.5
   fedavg: --strategy fedavg --strategy.h 5
@@ -43,3 +42,44 @@ jobs:
   decoupled-diloco: --strategy decoupled-diloco --strategy.h 2 --network sites-2.yaml
   own-stages: --strategy stored_objects.TwiceSmoothed
   two-processes: --strategy.h 5 --processes 2
+  defaults: --lr none --warmup-steps none --schedule-steps 250 --val-interval none --val-size none --log-interval 50
+  diloco-heavy-ball: --strategy diloco --strategy.h 5 --strategy.outer-nesterov false
+  diloco-outer-sgd: --strategy diloco --strategy.h 5 --strategy.outer-optimizer sgd
+  diloco-outer-muon: --strategy diloco --strategy.h 5 --strategy.outer-optimizer muon
+  fedavg-sampled: --strategy fedavg --strategy.h 3 --strategy.participation 0.6
+  diloco-sampled: --strategy diloco --strategy.h 3 --strategy.participation 0.6
+  dgc-warmup-epochs: --strategy dgc --strategy.density 0.1 --strategy.warmup-epochs 2
+  dgc-steps-per-epoch: --strategy dgc --strategy.density 0.1 --strategy.steps-per-epoch 2
+  dgc-warmup-steps: --strategy dgc --strategy.density 0.1 --strategy.warmup-steps 10
+  muon-convolutions: --strategy.h 5 --optimizer muon --model stored_objects.convolutions --num-nodes 2
+  bfloat16: --strategy.h 5 --dtype bfloat16
+  loss-scale: --strategy.h 5 --dtype float32 --autocast fp16 --loss-scale-interval 3
+  schedule-at-its-end: --strategy.h 5 --schedule-steps 7
+  schedule-past-its-end: --strategy.h 5 --schedule-steps 5
+  priced: --strategy.h 5 --bandwidth 1Mbit --latency 50ms --step-time 0.1s
+  val-split: --strategy.h 5 --val-split 0.01 --val-interval 4 --bn-batches 2
+  more-output: --strategy.h 5 --num-nodes 2 --export-nodes true --snapshot-interval 4 --log-nodes true
+    --diagnostics-interval 4
+  lora: --strategy.h 5 --data text.txt --data.context-length 8 --subset none --val-size 2 --num-nodes 2
+    --optimizer sgd --model gpt --model.width 4 --model.depth 1 --model.heads 1 --lora 2 --lora.alpha 5
+  corpus: --strategy.h 5 --data corpus --tokenizer tokenizer.json --data.context-length 4 --subset none --val-size 2
+    --num-nodes 2 --optimizer sgd --model gpt --model.width 4 --model.depth 1 --model.heads 1 --partition by-source
+  lora-pretrained: --strategy.h 5 --model ./base --data corpus --data.context-length 4 --subset none --val-size 2
+    --num-nodes 2 --optimizer sgd --lora 2 --lora.alpha 5
+  init-from: --strategy.h 5 --model ./base --init-from base --data corpus --data.context-length 4 --subset none
+    --val-size 2 --num-nodes 2 --optimizer sgd
+# The jobs that stop at other steps. A job is resumed from each stop to the next, and the last is where it would end.
+stops:
+  defaults: [130, 250]
+  schedule-past-its-end: [5, 7, 12]
+live:
+  live: --strategy diloco --strategy.h 5
+  live-fedavg: --strategy fedavg --strategy.h 5
+servers:
+  live-asynchronous: --strategy fedbuff --strategy.h 2
+  live-asynchronous-diloco: --strategy async-diloco --strategy.h 2
+searches:
+  search: --strategy fedavg --max-steps 12 --val-split 0.01 --trials 2 --saving 3
+  search-diloco: --strategy diloco --max-steps 12 --val-split 0.01 --trials 2 --saving 3
+comparisons:
+  comparison: --config comparison.yaml --alone --max-steps 12 --num-nodes 2 --checkpoint-steps 7

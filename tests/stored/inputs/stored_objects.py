@@ -17,6 +17,12 @@ def half_frozen():
     return model
 
 
+def convolutions():
+    """Has a hidden convolution and a hidden linear layer, between the first layer and the head."""
+    features = nn.AvgPool2d(4), nn.Conv2d(1, 2, 3), nn.Tanh(), nn.Conv2d(2, 3, 3, stride=2), nn.Tanh()
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(12, 4), nn.Tanh(), nn.Linear(4, 10))
+
+
 class Smooth(Stage):
     """Replaces each gradient by its running mean."""
 
@@ -43,9 +49,13 @@ class TwiceSmoothed(farflung.Strategy):
 
 
 def wrapped(strategy):
+    """A model and its wrapped optimizer. With None, `wrap` is given no strategy."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)).double()
-    return model, farflung.wrap(model, torch.optim.AdamW(model.parameters(), lr=0.05), strategy)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+    if strategy is None:
+        return model, farflung.wrap(model, optimizer)
+    return model, farflung.wrap(model, optimizer, strategy)
 
 
 def own_loop(model, optimizer, steps):
@@ -61,4 +71,8 @@ WRAPPED = {
     "ddp": farflung.DDP(),
     "diloco": farflung.DiLoCo(h=5, compress="int8"),
     "streaming-diloco": farflung.StreamingDiLoCo(h=5, delay=3),
+    "fedavg": farflung.FedAvg(h=5),
+    "default": None,
 }
+# The step at which a loop is stored and its last, where these are not 7 and 12. Each part holds a round.
+WRAPPED_STOPS = {"default": (107, 212)}
