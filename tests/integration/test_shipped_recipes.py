@@ -19,7 +19,6 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 IMAGES = "--data fake --data.shape 3,32,32 --data.classes 10 --data.samples 64"
 SAMPLE = "--data fashion-mnist-sample --batch-size 2"
-COMPARISON, UNTUNED = "lenet5-tuned", {"muloco", "noloco", "scaffold", "async-diloco", "fedbuff", "decoupled-diloco"}
 OVERRIDES = {
     "convnext-diloco": f"{IMAGES} --image-size 32 --num-nodes 2 --batch-size 2 --strategy.h 2 --loader-workers 0",
     "vit-qsr": f"{IMAGES} --image-size 32 --model vit --num-nodes 2 --total-batch-size 4 --loader-workers 0",
@@ -29,8 +28,6 @@ OVERRIDES = {
     "gpt-diloco": "--data book.txt --data.context-length 16 --batch-size 2 --strategy.h 2",
     "gpt-200x": "--data book.txt --data.context-length 16 --batch-size 2 --strategy.h 2",
     "gpt-1000x": "--data book.txt --data.context-length 16 --batch-size 2 --strategy.h 2",
-    "lenet5-200x": SAMPLE,
-    "lenet5-1000x": SAMPLE,
     "lenet5-muon-200x": SAMPLE,
     "lenet5-muon-1000x": SAMPLE,
 }
@@ -45,7 +42,6 @@ ORIGINALS = {
     "resnet50-imagenet": "batch_size 128 epochs 18 optimizer.momentum 0.9 optimizer.weight_decay 1e-4 "
     "label_smoothing none",
 }
-OVERRIDES |= {f"{name}-original": OVERRIDES[name] for name in ORIGINALS}
 
 
 @pytest.mark.parametrize("name", OVERRIDES)
@@ -62,8 +58,8 @@ def test_recipe_runs(name, workdir):
 
 
 @pytest.mark.parametrize("name", ORIGINALS)
-def test_an_original_has_the_settings_of_its_script(name):
-    recipe, words = read_recipe(SHIPPED[f"{name}-original"]), ORIGINALS[name].split()
+def test_an_experiment_has_the_settings_of_its_original_script(name):
+    recipe, words = read_recipe(SHIPPED[name]), ORIGINALS[name].split()
     assert [literal(recipe.get(key)) for key in words[::2]] == literal(words[1::2])
 
 
@@ -93,6 +89,7 @@ def test_a_winner_has_the_workload_the_settings_and_the_saving_of_its_row(name, 
         section, fixed, data = "Accuracy against", rows["IMAGES"][row].fixed, "fashion-mnist-sample"
         workload = rows["IMAGE_WORKLOAD"]
     settings, saving = row_of_the_table(section, row)
+    settings.setdefault("optimizer", "muon")  # The table leaves it out for MuLoCo.
     assert literal(read_recipe(SHIPPED[name])) == literal(workload | fixed | settings)
 
     plans = farflung.plan("ddp", fixed["strategy"], config=name, data=data)
@@ -100,12 +97,12 @@ def test_a_winner_has_the_workload_the_settings_and_the_saving_of_its_row(name, 
     assert f"{ddp / winner:,.0f}" == saving
 
 
-def test_the_tuned_comparison_runs_its_strategies(workdir):
-    changes = f"{SAMPLE} --model mlp --seeds 0 --max-steps 2 --val-size 4 --out runs"
-    assert main(f"compare --config {COMPARISON} {changes}".split()) == 0
-    finished = [path.with_name("config.yaml") for path in workdir.glob("runs/*/summary.json")]
-    assert len(finished) == len(yaml.safe_load(SHIPPED[COMPARISON].read_text())["strategies"])
-    assert {yaml.safe_load(path.read_text())["strategy"] for path in finished} == STRATEGIES.entries.keys() - UNTUNED
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_recipe_names_what_would_else_be_worked_out_for_its_run(name):
+    recipe = read_recipe(SHIPPED[name])
+    options = STRATEGIES.parameters(STRATEGIES.entries[recipe["strategy"]])
+    own = {f"strategy.{option}" for option in ("h", "outer_lr", "outer_momentum") if option in options}
+    assert {"optimizer", "lr", *own} <= recipe.keys()
 
 
 def test_overrides_drop_what_only_suited_the_recipe(workdir, capsys):
@@ -118,7 +115,7 @@ def test_overrides_drop_what_only_suited_the_recipe(workdir, capsys):
 
 def test_the_command_lists_them(capsys):
     assert main(["recipes"]) == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[:-2]] == sorted([*OVERRIDES, COMPARISON])
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[:-2]] == sorted(OVERRIDES)
 
 
 def test_a_misspelt_name_gets_the_nearest(refusal):

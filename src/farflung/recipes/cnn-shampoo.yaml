@@ -1,12 +1,17 @@
 # A small convnet on CIFAR-10 with distributed Shampoo
 model: cnn
 data: cifar10
-augment: crop-flip
 strategy: ddp
 num_nodes: 4
-batch_size: 32
+batch_size: 128
 epochs: 30
 optimizer: shampoo
-optimizer.weight_decay: 0.01
-lr: 3e-3
+optimizer.precondition_frequency: 1
+optimizer.max_preconditioner_dim: 1024
+optimizer.beta2: 0.999
+optimizer.grafting: sgd
+optimizer.bias_correction: false
+optimizer.merge_dims: false
+optimizer.decoupled_weight_decay: false
+lr: 1e-3
 val_epochs: 1

@@ -1,19 +1,20 @@
-# ConvNeXt V2 on ImageNet-100 with DiLoCo
-model: convnextv2_atto
+# ConvNeXt V2 Tiny on ImageNet-100 with DiLoCo
+model: convnextv2_tiny
 data: clane9/imagenet-100
 image_size: 224
 augment: resized-crop
-randaugment_depth: 2
-randaugment_magnitude: 9
-label_smoothing: 0.1
 strategy: diloco
 strategy.h: 100
+strategy.outer_lr: 0.7
+strategy.outer_momentum: 0.9
 num_nodes: 4
 batch_size: 64
-epochs: 100
+max_steps: 30000
+optimizer: adamw
+optimizer.weight_decay: 0.01
 lr: 1e-3
-warmup_epochs: 5
-optimizer.weight_decay: 0.05
+schedule: cosine
+warmup_steps: 5000
 clip_norm: 1
 val_epochs: 1
 loader_workers: 4

@@ -15,4 +15,5 @@ strategy.h: 26
 strategy.compress: int4
 strategy.outer_lr: 0.8
 strategy.outer_momentum: 0.5
+optimizer: muon
 lr: 0.0122

@@ -12,10 +12,10 @@ batch_size: 32
 epochs: 300
 optimizer: sgd
 optimizer.momentum: 0.9
-optimizer.nesterov: true
-optimizer.weight_decay: 1e-4
+optimizer.weight_decay: 5e-4
 lr: 0.1
 schedule: steps
-schedule.fractions: [0.5, 0.75]
-warmup_epochs: 5
+schedule.fractions: [0.6, 0.8]
+schedule.divisor: 10
+warmup_steps: 0
 val_epochs: 5

@@ -3,11 +3,10 @@ model: resnet50
 data: image-folder
 image_size: 224
 augment: resized-crop
-label_smoothing: 0.1
 strategy: ddp
 num_nodes: 8
-total_batch_size: 1024
-epochs: 90
+batch_size: 128
+epochs: 18
 optimizer: sgd
 optimizer.momentum: 0.9
 optimizer.weight_decay: 1e-4

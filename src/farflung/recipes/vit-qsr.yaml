@@ -14,6 +14,7 @@ total_batch_size: 4096
 epochs: 300
 lr: 0.008
 warmup_steps: 10000
+optimizer: adamw
 optimizer.weight_decay: 0.05
 clip_norm: 1
 val_epochs: 1
