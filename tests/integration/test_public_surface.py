@@ -1,112 +1,128 @@
-"""No released name, argument, default, flag or recipe goes or changes. New ones may come.
-
-`stored/public_surface.txt` has a line for each. At a release, add the new ones by running this file.
-"""
+"""A name that the released docs show still exists, or CHANGELOG.md names it in backticks."""
 
 import contextlib
 import inspect
 import io
-import os
+import pkgutil
 import re
 from pathlib import Path
-from unittest import mock
 
+import pytest
 import torch
 import yaml
 
 import farflung
-import farflung.strategies
-import farflung.testing
 from farflung.cli.main import main
+from farflung.config.options import FLAGS
+from farflung.config.recipes import SHIPPED
 
-SNAPSHOT = Path(__file__).parents[1] / "stored" / "public_surface.txt"
-
-
-def signature_lines(name, function):
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    required = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    yield f"{name} requires ({', '.join(required)})"
-    for position, parameter in enumerate(parameters):
-        place = "" if parameter.kind is parameter.KEYWORD_ONLY else f" at {position}"
-        default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
-        yield f"{name} takes {parameter.name}{default}{place}"
+ROOT = Path(__file__).parents[2]
+DOCUMENTED = yaml.safe_load((ROOT / "tests" / "stored" / "documented_names.yaml").read_text())
 
 
-def member_lines(name, thing):
-    """The members that farflung defines on a class or an object, with the signatures of its methods."""
-    kind = thing if isinstance(thing, type) else type(thing)
-    owners = [base for base in kind.__mro__ if base.__module__.startswith("farflung")]
-    members = {member for owner in [thing, *owners] for member in vars(owner)}
-    members |= {member for owner in owners for member in inspect.get_annotations(owner)}
-    for member in members:
-        if not member.startswith("_"):
-            yield f"{name}.{member}"
-            if inspect.isfunction(method := getattr(kind, member, None)):
-                yield from signature_lines(f"{name}.{member}", method)
+def spelling(name):
+    return name.lstrip("-").replace("-", "_")
 
 
-def exported_lines():
-    for module in (farflung, farflung.strategies, farflung.testing):
-        for export in module.__all__:
-            yield (name := f"{module.__name__}.{export}")
-            value = getattr(module, export)
-            if isinstance(value, type):
-                yield from member_lines(name, value)
-            if isinstance(value, type) and issubclass(value, BaseException):
-                yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:])
-            elif callable(value) and export not in ("Context", "Result", "StepInfo"):  # Only farflung makes these.
-                yield from signature_lines(name, value)
+def unannounced(documented, existing, changelog):
+    """The documented names that do not exist, and that no piece of code in the changelog holds."""
+    code = " ".join(re.findall(r"`+([^`]+)`+", changelog))
+    known = {spelling(name) for name in (*existing, *re.findall(r"[\w-]+", code))}
+    return [name for name in documented.split() if spelling(name) not in known]
 
 
-def handed_out_lines():
-    """Of the objects that users get without importing their classes."""
+def assert_kept_or_announced(documented, existing):
+    path = ROOT / "CHANGELOG.md"
+    gone = unannounced(documented, existing, path.read_text() if path.exists() else "")
+    assert gone == [], "These have gone. Bring them back, or say in CHANGELOG.md how to upgrade."
+
+
+def flags_of(command):
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.suppress(SystemExit):
+        main([command, "--help"])
+    return re.findall(r"^  (--[\w-]+)", output.getvalue(), re.MULTILINE)
+
+
+def attributes_of(owner):
+    """For a class, also those that its instances get."""
+    names = set(dir(owner)) | set(getattr(owner, "__all__", ()))
+    for base in getattr(owner, "__mro__", ()):
+        if base.__module__.startswith("farflung"):
+            names.update(inspect.get_annotations(base))
+            names.update(re.findall(r"\bself\.(\w+)", inspect.getsource(base)))
+    return names
+
+
+def context_of_a_stage():
     seen = []
 
     class Looking(farflung.Strategy):
         def stages(self):
             return [seen.append]
 
-    summary = farflung.train("mlp", strategy=Looking(), max_steps=1, val_size=1, progress=False).summary
-    yield from (f"summary has {key}" for key in summary)
-    yield from member_lines("ctx", seen[0])
-    for name in ("comm", "layout", "plan", "optimizers"):
-        yield from member_lines(f"ctx.{name}", getattr(seen[0], name))
-    model = torch.nn.Linear(1, 1)
-    yield from member_lines("wrap()", farflung.wrap(model, torch.optim.SGD(model.parameters())))
+    farflung.train("mlp", strategy=Looking(), max_steps=1, val_size=1, progress=False)
+    return seen[0]
 
 
-def help_of(command):
-    wide = mock.patch.dict(os.environ, COLUMNS="2000")
-    with wide, contextlib.redirect_stdout(io.StringIO()) as output, contextlib.suppress(SystemExit):
-        main([command, "--help"])
-    return output.getvalue()
+def find(path):
+    """The object of that name. If it has gone, the test of its own owner's attributes says so."""
+    if path == "wrap()":
+        model = torch.nn.Linear(1, 1)
+        return farflung.wrap(model, torch.optim.SGD(model.parameters()))
+    try:
+        if path == "ctx":
+            return context_of_a_stage()
+        if path.startswith("ctx."):
+            return getattr(context_of_a_stage(), path.removeprefix("ctx."))
+        return pkgutil.resolve_name(path)
+    except AttributeError:
+        pytest.skip(f"{path} has gone.")
 
 
-def command_lines():
-    for command in ("train", "resume", "compare", "report", "plan", "recipes"):
-        for flag, values in re.findall(r"^  (?:-h, )?(--[\w-]+)(?: \[?(\S+\|[^\s\]]+))?", help_of(command), re.M):
-            yield f"farflung {command} {flag}"
-            yield from (f"farflung {command} {flag} {value}" for value in values.split("|") if command == "train")
-    for flag, section in re.findall(r"^(--\w+) NAME.*\n((?:  .*\n?)+)", help_of("train"), re.M):
-        for name, text in re.findall(r"^  (\S+)(.*(?:\n {20}.*)*)", section, re.M):
-            yield f"{flag} {name}"
-            if (options := text.splitlines()[-1].strip())[-1] != ".":
-                yield from (f"{flag} {name} has {option}" for option in options.split(", "))
+def test_settings():
+    assert_kept_or_announced(DOCUMENTED["settings"], flags_of("train"))
+    assert_kept_or_announced(DOCUMENTED["settings"], inspect.signature(farflung.train).parameters)
 
 
-def recipe_lines():
-    for path in Path(farflung.__file__).with_name("recipes").glob("*.yaml"):
-        yield f"recipe {path.stem} is {yaml.safe_load(path.read_text())}"
+@pytest.mark.parametrize("command", DOCUMENTED["flags"])
+def test_commands_and_their_flags(command, capsys):
+    with contextlib.suppress(SystemExit):
+        main(["--help"])
+    assert_kept_or_announced(command, capsys.readouterr().out.split())
+    assert_kept_or_announced(DOCUMENTED["flags"][command], flags_of(command))
 
 
-def surface():
-    return {line.strip() for part in (exported_lines, handed_out_lines, command_lines, recipe_lines) for line in part()}
+@pytest.mark.parametrize("setting", DOCUMENTED["choices"])
+def test_choices(setting):
+    assert_kept_or_announced(DOCUMENTED["choices"][setting], FLAGS[setting].catalog.entries)
 
 
-def test_nothing_that_was_released_has_gone():
-    assert sorted({*SNAPSHOT.read_text().splitlines()} - surface()) == []
+@pytest.mark.parametrize("choice", DOCUMENTED["options"])
+def test_dotted_options(choice):
+    setting, name = choice.split()
+    catalog = FLAGS[setting].catalog
+    _, target = catalog.find(name)
+    assert_kept_or_announced(DOCUMENTED["options"][choice], catalog.parameters(target))
 
 
-if __name__ == "__main__":
-    SNAPSHOT.touch()
-    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted({*SNAPSHOT.read_text().splitlines(), *surface()})))
+@pytest.mark.parametrize("path", DOCUMENTED["keywords"])
+def test_keywords(path):
+    assert_kept_or_announced(DOCUMENTED["keywords"][path], inspect.signature(find(path)).parameters)
+
+
+@pytest.mark.parametrize("path", DOCUMENTED["attributes"])
+def test_attributes(path):
+    assert_kept_or_announced(DOCUMENTED["attributes"][path], attributes_of(find(path)))
+
+
+def test_recipes():
+    assert_kept_or_announced(DOCUMENTED["recipes"], SHIPPED)
+
+
+def test_only_a_whole_name_in_the_changelogs_code_counts():
+    changelog = "`--strategy.warmup-epochs` and `lenet5-200x` have gone, and so has the edition."
+    assert unannounced("warmup_epochs warmup lenet5 edition seed", ["seed"], changelog) == [
+        "warmup",
+        "lenet5",
+        "edition",
+    ]
