@@ -74,9 +74,10 @@ def demo(settings, stored):
 
 
 def dgc(settings, stored):
-    options = picked(settings, "momentum", "nesterov", "weight_decay", "warmup_epochs", "steps_per_epoch")
+    options = picked(settings, "momentum", "nesterov", "weight_decay")
+    options["warmup"] = f"{settings['warmup_epochs']}epochs"
     strategy = farflung.DGC(density=settings["compress_ratio"], masking=settings["momentum_masking"], **options)
-    return {"strategy": strategy, "clip_norm": settings["clip_norm"]}
+    return {"strategy": strategy, "steps_per_epoch": settings["steps_per_epoch"], "clip_norm": settings["clip_norm"]}
 
 
 def graph(settings, stored):

@@ -35,7 +35,7 @@ OPTIONS = {
     "scaffold": {"h": 2, "outer_lr": 0.5, "weight_decay": 0.1, "participation": 0.5},
     "sparseloco": {"h": 2, "density": 0.1, "chunk": 16, "decay": 0.9, "outer_lr": 0.8},
     "demo": {"chunk": 16, "topk": 4, "decay": 0.9, "weight_decay": 0.1},
-    "dgc": MOMENTUM | {"density": 0.01, "masking": False, "warmup_epochs": 1, "steps_per_epoch": 2},
+    "dgc": MOMENTUM | {"density": 0.01, "masking": False, "warmup": [1, 2]},
     "powersgd": {"rank": 3, "error_feedback": False, "warm_start": False}
     | {"uncompressed_steps": 1, "min_compression_rate": 4},
     "dpsgd": GOSSIP | {"gamma": 0.5, "closing_rounds": 2},
@@ -60,7 +60,7 @@ def run_and_repeat(workdir, arguments, between=lambda: None):
 @pytest.mark.parametrize(("name", "options"), OPTIONS.items(), ids=OPTIONS)
 def test_every_option_from_the_command_line(name, options, workdir):
     assert {field.name for field in dataclasses.fields(STRATEGIES.entries[name])} - {*options} <= {
-        *("outer_optimizer", "warmup_steps"),  # These exclude outer_momentum and steps_per_epoch.
+        "outer_optimizer",  # It excludes outer_momentum.
         *("compress", "proximal", "participation"),  # These exclude island_size, and the last also fragments.
     }
     flags = [word for key, value in options.items() for word in (f"--strategy.{key.replace('_', '-')}", str(value))]

@@ -144,7 +144,7 @@ CASES = {
     "noloco": [({"h": 5}, gossip(lambda nodes: nodes // 2, rounds=2))],
     "scaffold": [({"h": 5, "weight_decay": 0.01}, dense(2 * 2)), ({"h": 3, "participation": 0.5}, uploads(2 * 4, 0.5))],
     "demo": [({}, demo(64, 32)), ({"chunk": 5, "topk": 3, "weight_decay": 0.1}, demo(5, 3))],
-    "dgc": [({"density": 0.01, "warmup_epochs": 1, "steps_per_epoch": 5, "weight_decay": 0.01}, dgc)],
+    "dgc": [({"density": 0.01, "warmup": [5], "weight_decay": 0.01}, dgc)],
     "powersgd": [({"uncompressed_steps": 2}, powersgd(2, 2)), ({"rank": 1, "warm_start": False}, powersgd(1, 0))],
     "dpsgd": [
         ({"closing_rounds": 3}, gossip(lambda nodes: nodes, rounds=15)),

@@ -1,16 +1,25 @@
+import bisect
 import math
-from collections.abc import Hashable
-from typing import ClassVar
+from collections.abc import Hashable, Sequence
+from typing import Annotated, ClassVar
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from farflung._util.validation import BelowOne, Count, CountOrZero, NonNegative, Share
 from farflung.errors import BadInputError
-from farflung.strategies.core import Context, Stage, Strategy
+from farflung.strategies.core import Context, RunSettings, Stage, Strategy
 from farflung.strategies.core.search_space import Range, SearchSpace
 from farflung.strategies.parts.sparsity import narrow, scatter_sum, top_k, widen
 from farflung.strategies.parts.stages import Clip
+
+Epochs = Annotated[str, Field(pattern=r"^\d{1,6} ?epochs?$")]
+
+PHASES = 4  # As many as the paper's warm-up has epochs.
+WARMUP_SHARE = 0.25  # Of the schedule. With a tenth, a short run ends hardly better than with no warm-up.
+WARMUP_WITHOUT_A_LENGTH = 400
+EPOCH_WITHOUT_A_LENGTH = 100
 
 
 class DGC(Strategy):
@@ -26,15 +35,14 @@ class DGC(Strategy):
         density: the share of each tensor that is sent once the warm-up is over.
         momentum, nesterov, weight_decay: as for SGD.
         masking: drop the momentum of entries that were sent.
-        warmup_epochs: epochs over which the share falls, geometrically, to `density`.
-        steps_per_epoch: an epoch's length for that (default: the run's, or 100 where the data has no length).
-        warmup_steps: the warm-up's length in steps, which is cut into `warmup_epochs` equal parts.
+        warmup: how long the share takes to fall, geometrically and in phases, to `density`. Give steps, which make
+            four equal phases; epochs such as "4epochs", which are a phase each; or a list of each phase's last step
+            (default: a quarter of the schedule, or 400 steps where its length is not known).
     """
 
     identical = True
     own_update = True
     default_lr = 0.05
-    _borrowed = ("warmup_steps",)
     search_space: ClassVar[SearchSpace] = {"density": Range(0.0002, 0.05, log=True), "momentum": Range(0.5, 0.98)}
 
     density: Share = 0.001
@@ -42,22 +50,31 @@ class DGC(Strategy):
     nesterov: bool = False
     weight_decay: NonNegative = 0.0
     masking: bool = True
-    warmup_epochs: CountOrZero = 4
-    steps_per_epoch: Count | None = None
-    warmup_steps: CountOrZero | None = None
+    warmup: CountOrZero | Epochs | list[Count] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.warmup_steps is not None and self.steps_per_epoch:
-            raise BadInputError("strategy.warmup_steps and steps_per_epoch both set the warm-up's length. Give one.")
-        if self.warmup_steps and not self.warmup_epochs:
-            raise BadInputError("strategy.warmup_steps is cut into warmup_epochs parts. Raise that above 0.")
+        if isinstance(self.warmup, list) and self.warmup != sorted(self.warmup):
+            raise BadInputError("strategy.warmup lists the last step of each phase. Put them in rising order.")
 
     def density_at(self, ctx: Context) -> float:
-        epoch = (ctx.step - 1) // (self.steps_per_epoch or ctx.plan.steps_per_epoch or 100)
-        if (steps := self.warmup_steps) is not None:
-            epoch = (ctx.step - 1) * self.warmup_epochs // steps if steps else self.warmup_epochs
-        return float(self.density ** min(1, (epoch + 1) / (self.warmup_epochs + 1)))
+        """The share of each tensor that is sent in this step."""
+        ends = self._ends_of_phases(ctx.plan)
+        finished = bisect.bisect_left(ends, ctx.step)
+        return float(self.density ** ((finished + 1) / (len(ends) + 1)))
+
+    def _ends_of_phases(self, plan: RunSettings) -> Sequence[int]:
+        """The last step of each phase of the warm-up."""
+        if isinstance(self.warmup, list):
+            return self.warmup
+        if isinstance(self.warmup, str):
+            epochs = int(self.warmup.partition("epoch")[0])
+            epoch = plan.steps_per_epoch or EPOCH_WITHOUT_A_LENGTH
+            return range(epoch, epochs * epoch + 1, epoch)
+        steps = self.warmup
+        if steps is None:
+            steps = round(WARMUP_SHARE * plan.schedule_steps) if plan.schedule_steps else WARMUP_WITHOUT_A_LENGTH
+        return [math.ceil(phase * steps / PHASES) for phase in range(1, PHASES + 1)]
 
     def stages(self) -> list[Stage]:
         return [Clip(per_root_of_nodes=True), CompressedMomentum(self)]
