@@ -87,7 +87,7 @@ def test_a_winner_has_the_workload_the_settings_and_the_saving_of_its_row(name, 
         workload = flatten(runpy.run_path(ROOT / "benchmarks" / "text_workload.py")["options"]("text"))
     else:
         section, fixed, data = "Accuracy against", rows["IMAGES"][row].fixed, "fashion-mnist-sample"
-        workload = rows["IMAGE_WORKLOAD"]
+        workload = rows["IMAGE_WORKLOAD"] | {"optimizer.convolutions": False}
     settings, saving = row_of_the_table(section, row)
     settings.setdefault("optimizer", "muon")  # The table leaves it out for MuLoCo.
     assert literal(read_recipe(SHIPPED[name])) == literal(workload | fixed | settings)

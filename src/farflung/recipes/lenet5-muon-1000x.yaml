@@ -13,4 +13,5 @@ strategy.compress: int4
 strategy.outer_lr: 0.793
 strategy.outer_momentum: 0.629
 optimizer: muon
+optimizer.convolutions: false
 lr: 0.00318

@@ -13,4 +13,5 @@ strategy.compress: int2
 strategy.outer_lr: 1.173
 strategy.outer_momentum: 0.557
 optimizer: muon
+optimizer.convolutions: false
 lr: 0.0104
