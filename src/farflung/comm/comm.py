@@ -149,12 +149,8 @@ class Comm:
         for local, mean, _ in ours:
             rows[local] = mean
 
-    def gather(self, rows: Tensor) -> Tensor:
-        """[K, ...] -> [N, ...]: every node's row. Costs N - 1 rows per node."""
-        return self.gather_all([rows])[0]
-
     def gather_all(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """`gather` of several tensors, of any types, in one message."""
+        """[K, ...] -> [N, ...]: every node's row of each tensor, of any type, in one message. Costs N - 1 rows."""
         return self.start_gather_all(tensors, list, overlap=False).wait()
 
     @communication()
@@ -241,46 +237,6 @@ class Comm:
                     incoming[self._holder(sender)].append(result[place])
         swap_packed(self._transport, outgoing, incoming)
         return result
-
-    @communication()
-    def all_to_all(self, pieces: Tensor) -> Tensor:
-        """[K, N, ...] -> [K, N, ...]: node j gets piece j of every node. Costs N - 1 pieces per node.
-
-        With M < N pieces in a row, only the first M nodes get any, and the result has a row for each of those here.
-        """
-        takers = self._first(pieces.shape[1])
-        self._record_among_first(pieces.shape[1], self._row_bytes(pieces) // pieces.shape[1])
-        received = pieces.new_empty(takers[self._transport.rank], self.num_nodes, *pieces.shape[2:])
-        outgoing = {rank: [part.transpose(0, 1)] for rank, part in enumerate(pieces.split(takers, 1))}
-        incoming = {rank: [part] for rank, part in enumerate(received.split([len(ids) for ids in self._held], 1))}
-        incoming.pop(self._transport.rank)[0].copy_(outgoing.pop(self._transport.rank)[0])
-        swap_packed(self._transport, outgoing, incoming)
-        return received
-
-    @communication()
-    def gather_from_first(self, rows: Tensor, count: int) -> Tensor:
-        """`gather` of a row from each of the first `count` nodes, as `all_to_all` leaves them."""
-        self._record_among_first(count, self._total_bytes(rows.shape[1:].numel() * rows.itemsize))
-        everyone = rows.new_empty(count, *rows.shape[1:])
-        parts = {rank: [part] for rank, part in enumerate(everyone.split(self._first(count)))}
-        parts.pop(self._transport.rank)[0].copy_(rows)
-        swap_packed(self._transport, dict.fromkeys(parts, (rows,)), parts)
-        return everyone
-
-    def _first(self, count: int) -> list[int]:
-        """How many of the first `count` nodes each process holds."""
-        return [len(range(ids.start, min(ids.stop, count))) for ids in self._held]
-
-    def _record_among_first(self, count: int, payload: int) -> None:
-        """It takes as long as a gather, since each of those nodes has a message to or from every other."""
-        sent = self._collective("gather", payload)
-        self.ledger.record_collective(sent._replace(total=sent.total // self.num_nodes * count))
-
-    @communication()
-    def exchange(self, rows: Tensor, graph: Graph) -> Tensor:
-        """[K, ...] -> [E, ...]: the sender's row, for each edge of `graph.into(ids)`. Costs a row per edge."""
-        foreign, positions = self._fetch(rows, graph)
-        return torch.cat([rows, foreign])[positions]
 
     @communication()
     def mix_(self, rows: Tensor, graph: Graph) -> None:
