@@ -3,7 +3,6 @@
 import contextlib
 import io
 import runpy
-import warnings
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -124,9 +123,8 @@ def scenario(rank):
     found["Lower strategy.fragments"] = refusal(sharded(meshes["shard"], 0), farflung.DiLoCo(fragments=4, delay=1))
     fully_shard((partly := build())[0], mesh=meshes["shard"])
     found["is not sharded"] = refusal(partly)
-    with warnings.catch_warnings(record=True) as caught:
-        farflung.wrap(model := fully_shard(build()), SGD(model.parameters()))
-    return found | {"they are one node": str(caught[-1].message)}
+    found["they are one node"] = refusal(fully_shard(build()))
+    return found
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """`wrap` in the loops that people write."""
 
 import copy
+import gc
 import warnings
 from functools import partial
 
@@ -123,6 +124,43 @@ def test_groups_keep_their_rates_and_decays_under_a_strategys_own_rule(name):
 
     rules = [{"lr": 0.1, "weight_decay": 0.5}, {"lr": 0.01, "weight_decay": 0}]
     assert_same(run(rules), [run([rule], weight_decay=rule["weight_decay"])[0] for rule in rules])
+
+
+def test_a_step_on_the_inner_optimizer_is_refused_before_it_moves_a_weight():
+    model = perceptron()
+    inner = SGD(model.parameters())
+    farflung.wrap(model, inner, "fedavg")  # The result is dropped, as if wrap worked in place.
+    gc.collect()
+    with pytest.raises(farflung.BadInputError, match="the optimizer that wrap returned"):
+        loop(model, inner)
+    assert_same(model.state_dict(), perceptron().state_dict(), 0)
+    assert_same(loop(model, farflung.wrap(model, inner, "fedavg")), loop(*plain()))
+
+
+def test_a_strategy_that_would_ignore_the_rate_of_a_group_is_refused():
+    def one_rate(ctx):
+        ctx.params -= ctx.lr * ctx.grads
+
+    def own_rates_in_even_steps(ctx):
+        if ctx.step % 2 == 0:
+            for span, lr, _ in ctx.groups():
+                ctx.params[:, span] -= lr * ctx.grads[:, span]
+
+    def run(stage, rate):
+        class Own(farflung.Strategy):
+            own_update = True
+
+            def stages(self):
+                return [stage]
+
+        model = perceptron()
+        groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": rate}]
+        return loop(model, farflung.wrap(model, SGD(groups), Own()))
+
+    assert_same(run(one_rate, 0.1), loop(*plain()))
+    assert_same(run(own_rates_in_even_steps, 0.0)["2.weight"], perceptron()[2].weight.data, 0)
+    with pytest.raises(farflung.BadInputError, match=r"ctx\.groups"):
+        run(one_rate, 0.01)
 
 
 def frozen_at_first():

@@ -1,7 +1,6 @@
 """The optimizer that `wrap` gives for a model that `fully_shard` has sharded."""
 
 import functools
-import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -131,11 +130,10 @@ def _divided(everyone: Transport, own: list[int]) -> tuple[Transport, Transport]
             f"The meshes {nodes} do not divide the ranks into nodes of one size, in rising order. "
             "Take one dimension of a mesh from init_device_mesh, such as mesh['shard']."
         )
-    if len(nodes) == 1:
-        warnings.warn(
-            "The model is sharded over all ranks, so they are one node, and the strategy sends nothing. For several "
-            "nodes, give fully_shard one dimension of a larger mesh, such as mesh['shard'].",
-            stacklevel=4,
+    if len(nodes) == 1 and everyone.size > 1:
+        raise BadInputError(
+            "The model is sharded over all ranks, so they are one node, and the strategy would send nothing. Give "
+            "fully_shard one dimension of a larger mesh, such as mesh['shard']. For one node, leave out wrap."
         )
     return everyone.divide(nodes), everyone.divide([*zip(*nodes, strict=True)])
 

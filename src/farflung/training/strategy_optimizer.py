@@ -1,6 +1,5 @@
 """The optimizer that `wrap` gives."""
 
-import functools
 import warnings
 import weakref
 from collections.abc import Callable, Collection
@@ -29,6 +28,7 @@ from farflung.training.agreement import require_hosts_agree
 
 FORMAT_VERSION = 2
 _IN_USE: weakref.WeakSet["StrategyOptimizer"] = weakref.WeakSet()
+_MAY_STEP: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _TWO_OPTIMIZERS = (
     "Two wrapped optimizers cannot share a model's tensors. Give one optimizer a parameter group for each part, "
     "or wrap each part of the model with its own optimizer."
@@ -47,9 +47,13 @@ def _sharing(model: nn.Module) -> list["StrategyOptimizer"]:
     return [other for other in _IN_USE if not ours.isdisjoint(map(id, other._trained()))]
 
 
-def _warn_if_bypassed(wrapped: Callable[[], "StrategyOptimizer | None"], *call: object) -> None:
-    if (outer := wrapped()) is not None and outer in _IN_USE and not outer._stepping:
-        warnings.warn("This step ran no strategy. Call step() on the optimizer that wrap returned.", stacklevel=3)
+def _refuse_own_step(inner: Optimizer, *call: object) -> None:
+    """Lets only a strategy step the optimizer that was given to `wrap`, even if the result of `wrap` was dropped."""
+    if inner not in _MAY_STEP:
+        raise BadInputError(
+            "This optimizer was given to wrap, so its own step() would run no strategy and the nodes would never "
+            "sync. Call step() on the optimizer that wrap returned. To train one node alone, build a new optimizer."
+        )
 
 
 def _held_by(optimizer: Optimizer) -> set[int]:
@@ -78,11 +82,11 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
             "node": self.node,
             "num_nodes": self.num_nodes,
         }
-        self._steps, self._stepping = 0, False
-        inner.register_step_pre_hook(functools.partial(_warn_if_bypassed, weakref.ref(self)))
+        self._steps = 0
         _IN_USE.difference_update(_sharing(self._users_model()))
         self._build(())
         _IN_USE.add(self)
+        inner.register_step_pre_hook(_refuse_own_step)
         vars(self).update({mode: getattr(inner, mode) for mode in ("train", "eval") if hasattr(inner, mode)})
 
     @property
@@ -123,16 +127,18 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
             nodes.grads[:], nodes.has_grad[:], nodes.counts[:] = 0, False, 0
         ctx.rules = self._rules_of_groups() if self._strategy.own_update else None
         self._steps += 1
-        self._stepping = True
+        # A strategy may first ask for the groups in a later step, so only a move without them is a fault.
+        before = nodes.params.clone() if ctx.rules and not ctx.groups_read else None
+        _MAY_STEP.add(self._inner)
         try:
             self._run_strategy(lr)
         finally:
-            self._stepping = False
-        if ctx.rules and not ctx.groups_read:
-            warnings.warn(
-                f"{type(self._strategy).__name__} gives all parameter groups the first one's rate. "
-                "To follow the groups, its stages must go by ctx.groups() and not by ctx.lr.",
-                stacklevel=2,
+            _MAY_STEP.discard(self._inner)
+        if before is not None and not ctx.groups_read and not torch.equal(before, nodes.params):
+            raise BadInputError(
+                f"{type(self._strategy).__name__} would give all parameter groups the first one's rate and ignore "
+                "their weight decays. Make its stages go by ctx.groups() and not by ctx.lr, or give the optimizer "
+                "one group that holds every trainable parameter."
             )
         return loss
 
