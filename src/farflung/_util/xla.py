@@ -1,7 +1,9 @@
 """torch-xla, whose tensors only record their operations until the end of a step compiles and runs them."""
 
 import contextlib
+import importlib.util
 import os
+import sys
 import types
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,14 +17,42 @@ from torch.overrides import TorchFunctionMode
 from farflung._util._compat import xla_is_open
 from farflung.errors import BadInputError, import_extra
 
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_GOOGLE = "0x1ae0"  # It also makes the disks and network cards of ordinary cloud machines.
+_TPU_CHIPS = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
+
+
+def _has_tpu() -> bool:
+    for vendor in _PCI_DEVICES.glob("*/vendor"):
+        with contextlib.suppress(OSError):
+            if vendor.read_text().strip() == _GOOGLE and vendor.with_name("device").read_text().strip() in _TPU_CHIPS:
+                return True
+    return False
+
+
+def _skip_cloud_metadata() -> None:
+    """Keeps XLA from asking the cloud's metadata addresses, unless there is a TPU or the user says so."""
+    if os.environ.get("PJRT_DEVICE", "").upper().startswith("TPU") or _has_tpu():
+        return
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    if not importlib.util.find_spec("libneuronxla"):  # torch-xla would choose that accelerator.
+        os.environ.setdefault("PJRT_DEVICE", "CPU")
+
+
+# Other libraries, such as transformers, import torch-xla whenever it is installed, whatever the run's device is.
+if "torch_xla" in sys.modules or importlib.util.find_spec("torch_xla"):
+    _skip_cloud_metadata()
+
 
 def library(part: str = "") -> Any:
+    """Imports torch-xla or one of its modules, with the settings that it reads on import."""
     os.environ.setdefault("XLA_NO_SPECIAL_SCALARS", "1")  # Or a rate that passes 0 or 1 would compile a step anew.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # Each compilation would warn of XLA's own plans.
     return import_extra(f"torch_xla.{part}".rstrip("."), "xla", "The device xla")
 
 
 def open_device(sharded: bool) -> torch.device:
+    _skip_cloud_metadata()
     if sharded and not library("runtime").is_spmd():
         if xla_is_open():  # XLA would crash.
             raise BadInputError(
