@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from farflung._util.output import closed_output_ignored
 from farflung.config.options import OPTIONS
 from farflung.config.recipes import flatten
 from farflung.config.settings import require_applicable
@@ -27,6 +28,7 @@ from farflung.runfolder.folder import CONFIG
 from farflung.training.stored_model import stored_model
 
 
+@closed_output_ignored()
 def compare(*strategies: Any, **options: Any) -> Comparison:
     """Trains every combination of the strategies, the values in a grid and the seeds, as `farflung compare` does.
 
@@ -52,6 +54,7 @@ def compare(*strategies: Any, **options: Any) -> Comparison:
     return Comparison(comparison)
 
 
+@closed_output_ignored()
 def tune(*strategies: Any, **options: Any) -> Tuning:
     """Searches for the best settings of each strategy, as `farflung tune` does. An option that you set is held fixed.
 
@@ -79,13 +82,15 @@ def plan(*strategies: Any, **options: Any) -> list[dict[str, Any]]:
     It takes the arguments of `compare`, and by default plans all strategies. In place of a model, `parameters` may
     give its size, such as "70B". A strategy that cannot be planned is left out with a warning.
     """
-    forecasts, notes = planning.plan(_typed("plan", strategies, options))
+    with closed_output_ignored():
+        forecasts, notes = planning.plan(_typed("plan", strategies, options))
     for note in notes:
         if note.startswith(NOT_PLANNED):
             warnings.warn(note, stacklevel=2)
     return list(map(dataclasses.asdict, forecasts))
 
 
+@closed_output_ignored()
 def report(*runs: Any, out: str | os.PathLike[str] | None = None, **options: Any) -> Comparison:
     """Sets runs side by side and prices them on one network, as `farflung report` does.
 

@@ -14,6 +14,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
+from farflung._util.output import closed_output_ignored
+
+_UNTIL_EXIT = contextlib.ExitStack()
+
 
 class Child:
     """Runs `python *program`, which never imports the user's script and ends when its parent does.
@@ -40,6 +44,8 @@ class Child:
 
 
 def connect_to_parent() -> Connection:
+    """Begins the program of a `Child`, and gives its end of the connection."""
+    _UNTIL_EXIT.enter_context(closed_output_ignored())  # It prints to the same streams as its parent.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     return Connection(int(sys.argv[-1]))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from farflung._util.output import closed_output_ignored
 from farflung.cli.commands import COMMANDS
 from farflung.cli.parser import parse
 from farflung.errors import BadInputError, FarflungError, printable
@@ -16,6 +17,7 @@ from farflung.errors import BadInputError, FarflungError, printable
 DONE, FAILED, BAD_INPUT, BELOW_TARGET, INTERRUPTED = 0, 1, 2, 21, 130
 
 
+@closed_output_ignored()
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command and gives its exit code."""
     started = _process_start() if arguments is None else time.time()

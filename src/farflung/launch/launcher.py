@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from farflung._util.accelerators import as_current, has_own_memory, is_one_of_several, module_of
+from farflung._util.output import closed_output_ignored
 from farflung._util.randomness import preserved_globals
 from farflung.comm.distributed import DistributedTransport
 from farflung.comm.torchrun import Launch, current_launch, join
@@ -43,6 +44,7 @@ class FinishedRun:
     traffic: TrafficRecord
 
 
+@closed_output_ignored()
 def run_to_end(
     options: Options,
     started: float,

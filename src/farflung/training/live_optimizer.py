@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from farflung._util.output import closed_output_ignored
 from farflung._util.threads import Threads
 from farflung._util.trees import onto
 from farflung.comm.comm import Comm
@@ -88,5 +89,6 @@ class LiveOptimizer(StrategyOptimizer):
         )
 
 
+@closed_output_ignored()
 def _say(news: str) -> None:
     print(printable(news), file=sys.stderr, flush=True)
