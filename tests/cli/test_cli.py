@@ -36,6 +36,24 @@ def content(folder):
     return {path.name: path.read_bytes() for path in folder.glob("[!.]*") if path.is_file()}
 
 
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: farflung.train("mlp", strategy={"name": "diloco", "aggregate": "torch.mean"}), "is built in"),
+        (lambda: farflung.train("mlp", strategy={"name": "diloco", "compress": "math.sqrt"}), "does not take"),
+        (lambda: farflung.train("mlp", strategy={"name": "dpsgd", "gamma": 1e39}), "less than or equal"),
+        (lambda: farflung.train(lambda width: None), "The model function does not take"),
+        (lambda: farflung.load(None), "folder cannot be None"),
+        (lambda: farflung.load("run", 3), "model must be a module"),
+        (lambda: farflung.report("run", out=3), "out cannot be 3"),
+        (lambda: farflung.wrap(torch.nn.Linear(1, 1), torch.optim.SGD), "wrap takes"),
+    ],
+)
+def test_a_value_of_the_wrong_kind_gets_a_message_and_no_raw_exception(call, words):
+    with pytest.raises(farflung.BadInputError, match=words):
+        call()
+
+
 def test_run_folder():
     folder = run("--strategy.h 2 --log-interval 4 --val-interval 3")
     assert set(content(folder)) == {

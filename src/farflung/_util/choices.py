@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from farflung._util.validation import annotations_of, checked, literal
+from farflung._util.validation import annotations_of, call, checked, literal
 from farflung.errors import BadInputError, suggestion
 
 Named = str | Mapping[str, Any]
@@ -35,7 +35,8 @@ class Choice:
     def __call__(self, *arguments: Any, **supplied: Any) -> Any:
         """Calls the target, with those of the `supplied` keywords that it takes."""
         taken = self.parameter_names
-        return self.target(*arguments, **{k: v for k, v in supplied.items() if k in taken}, **self.options)
+        keywords = {key: value for key, value in supplied.items() if key in taken}
+        return call(self.name, self.target, *arguments, **keywords, **self.options)
 
     @functools.cached_property
     def parameter_names(self) -> frozenset[str]:
@@ -81,6 +82,13 @@ class Catalog:
             ) from None
         if not callable(target):
             raise BadInputError(f"The {self.kind} {name!r} must be a class or a function.")
+        try:
+            inspect.signature(target)
+        except ValueError:
+            raise BadInputError(
+                f"The {self.kind} {name!r} is built in and does not tell what arguments it takes. Give a class or "
+                f"function that is written in Python, or one of: {', '.join(self.entries)}."
+            ) from None
         return name, target
 
     def name_of(self, target: object) -> str | None:
@@ -107,7 +115,11 @@ class Catalog:
 
     def instance(self, spec: Any, base: type[Made]) -> Made:
         """From an instance of `base`, a subclass, or a name with options."""
-        made = spec if isinstance(spec, base) else spec() if isinstance(spec, type) else self.choose(spec)()
+        made = spec
+        if isinstance(spec, type):
+            made = call(f"The {self.kind} {spec.__name__}", spec)
+        elif isinstance(spec, str | Mapping):
+            made = self.choose(spec)()
         if not isinstance(made, base):
             raise BadInputError(
                 f"{self.kind} must be a farflung.strategies.{base.__name__}, but it is a {type(made).__name__}. "

@@ -12,13 +12,14 @@ from typing import Annotated, Any
 import yaml
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from farflung.errors import BadInputError
+from farflung.errors import BadInputError, first_line
 
 Count = Annotated[int, Field(ge=1, le=2**53)]
 CountOrZero = Annotated[int, Field(ge=0, le=2**53)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Rate = Annotated[float, Field(ge=0, le=1e36)]  # Beyond that, an optimizer's step size overflows float32.
+_LARGEST_FACTOR = 1e36  # Beyond that, a step size or any other factor of a tensor overflows float32.
+Positive = Annotated[float, Field(gt=0, le=_LARGEST_FACTOR)]
+NonNegative = Annotated[float, Field(ge=0, le=_LARGEST_FACTOR)]
+Rate = NonNegative
 Share = Annotated[float, Field(gt=0, le=1)]
 Decay = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
@@ -62,6 +63,19 @@ def takes(function: Callable[..., Any], arguments: int) -> bool:
     except TypeError:
         return False
     return True
+
+
+def call(what: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Calls a user's function, and refuses one that needs other arguments. Errors inside it pass through."""
+    try:
+        return function(*arguments, **keywords)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # The function was entered.
+            raise
+        raise BadInputError(
+            f"{what} does not take the arguments that it gets here ({first_line(error)}). "
+            "Give its other parameters defaults, or choose another."
+        ) from None
 
 
 def literal(value: Any) -> Any:

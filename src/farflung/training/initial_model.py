@@ -12,6 +12,7 @@ from torch import nn
 
 from farflung._util.choices import Choice, describe_object
 from farflung._util.randomness import CPU, seed_globals
+from farflung._util.validation import call
 from farflung.config.options import Options
 from farflung.data.batching import Batcher
 from farflung.engine.default_loss import default_loss
@@ -39,7 +40,7 @@ def initial_model(options: Options, choice: Choice | None, datasets: Datasets) -
     elif not isinstance(model, nn.Module):
         sizes = sizes_for(model, options, datasets)
         seed_globals(options.seed, "first weights")
-        model = model(**sizes)
+        model = call("The model function", model, **sizes)
     if has_compiled_parts(model := checked_module(model)) and not options.compile:
         warnings.warn(
             "Each node needs its own copy of the model, and those are not compiled. To compile them, set compile=True.",

@@ -58,6 +58,8 @@ def wrap(
         join, node, num_nodes, bind: make this process that node of a live run, in place of torchrun. The call
             returns once it has the run's state, so let the loop go by the optimizer's `steps`.
     """
+    if not (isinstance(model, nn.Module) and isinstance(optimizer, Optimizer)):
+        raise BadInputError("wrap takes an nn.Module and then an optimizer that is built on its parameters.")
     given = {name: value for name, value in locals().items() if name not in ("model", "optimizer", "node")}
     options = Options(**given, nodes=node)
     if (join is None) != (node is None) or (join is None) != (num_nodes is None) or (bind and not join):
