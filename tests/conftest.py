@@ -40,9 +40,10 @@ def why_offline():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
+def _own_cache_and_state(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FARFLUNG_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from farflung._util.output import closed_output_ignored
+from farflung._util.validation import checked
 from farflung.config.options import OPTIONS
 from farflung.config.recipes import flatten
 from farflung.config.settings import require_applicable
@@ -102,7 +103,7 @@ def report(*runs: Any, out: str | os.PathLike[str] | None = None, **options: Any
     known = [name for name, option in OPTIONS.items() if option.reporting]
     for name in options.keys() - known:
         raise BadInputError(f"report has no option {name}. {suggestion(name, known)}")
-    given, page = _listed(runs), None if out is None else page_path(out)
+    given, page = _listed(runs), None if out is None else page_path(checked("out", out, Path))
     folders = [Path(each).expanduser() for each in given if isinstance(each, str | os.PathLike)]
     records = [*find_runs(folders), *(run for each in given for run in _records_in(each))]
     if not records:
@@ -114,18 +115,26 @@ def report(*runs: Any, out: str | os.PathLike[str] | None = None, **options: Any
     return comparison
 
 
-def load(folder: str | os.PathLike[str], model: Any = None) -> Result:
+def load(folder: str | os.PathLike[str], model: Any = None, *, trust: bool = False) -> Result:
     """The result of a stored run. If the run is unfinished, `summary` is empty and `model` is its last checkpoint's.
 
-    The result's `model` is built when you first ask for it, and that imports any import path in the run's options.
+    The result's `model` is built when you first ask for it. That imports no code that the folder names, unless you
+    name it too, trust the folder, or have run that code yourself on this machine.
 
     Args:
-        model: your module, or a function that builds it, if the run was given its model as a Python object.
+        model: your module, a function that builds it, or the import path that the run names. A run that was given
+            its model as a Python object needs one of the first two.
+        trust: lets the folder import any code.
     """
-    if not ((path := Path(folder).expanduser().absolute()) / CONFIG).is_file():
+    path = checked("folder", folder, Path).expanduser().absolute()
+    if not (model is None or isinstance(model, str) or callable(model)):
+        raise BadInputError(
+            f"model must be a module, a function that builds one, or an import path, not a {type(model).__name__}."
+        )
+    if not (path / CONFIG).is_file():
         raise BadInputError(f"{folder} is not a run folder: it has no {CONFIG}. For a folder of runs, use report.")
     run = read_run(path, path.name)
-    return Result(functools.partial(stored_model, path, model), run.summary, run)
+    return Result(functools.partial(stored_model, path, model, checked("trust", trust, bool)), run.summary, run)
 
 
 def _listed(given: tuple[Any, ...]) -> list[Any]:

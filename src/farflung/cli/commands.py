@@ -16,7 +16,7 @@ from farflung._util.validation import annotations_of, checked
 from farflung.comm.live.arbiter import Rules
 from farflung.comm.live.coordinator import coordinate
 from farflung.comm.torchrun import current_launch
-from farflung.config.recipes import find_recipe, list_recipes
+from farflung.config.recipes import find_recipe, list_recipes, read_recipe
 from farflung.config.settings import make_options
 from farflung.errors import BadInputError, RunFailedError, format_bytes, printable
 from farflung.experiments.compare import compare
@@ -33,6 +33,7 @@ from farflung.reports.table import as_text, terminal_table
 from farflung.runfolder.actions import read_actions
 from farflung.runfolder.folder import CONFIG, RunFolder
 from farflung.runfolder.search import BEST
+from farflung.runfolder.trust import require_trust
 from farflung.training.recorded_membership import log_to_replay
 
 
@@ -47,6 +48,7 @@ def _resume(typed: dict[str, Any], started: float) -> bool | None:
     run, launch = Path(typed.pop("run")).expanduser(), current_launch()
     if not (run / CONFIG).is_file():
         raise BadInputError(f"{run} is not a run folder: it has no {CONFIG}. Give the folder that train's --out named.")
+    _require_trust(run, typed)
     layout: dict[str, Any] = {"processes": "null"} if launch else {}
     alone = not launch and RunFolder(run).read_config().get("processes") in (1, None)
     if alone or typed.keys() & {"processes", "device", "devices_per_node", "sharding"}:
@@ -60,6 +62,7 @@ def _replay(typed: dict[str, Any], started: float) -> bool | None:
     log = read_actions(run) or log_to_replay(run)
     if not stored:
         raise BadInputError(f"{run} has no {CONFIG}. Copy it from another host of the run.")
+    _require_trust(run, typed)
     # Where the host ran, and where it reported to, is not this run's business.
     theirs: dict[str, Any] = {"join": "null", "wandb": "null", "device": "auto", "pin_memory": "false"}
     if 0 < log.step < stored.get("max_steps", 0):
@@ -69,6 +72,12 @@ def _replay(typed: dict[str, Any], started: float) -> bool | None:
     if (length := stored.get("max_steps")) and options.max_steps != length and not options.schedule_steps:
         options = options.replace(schedule_steps=length)
     return run_to_end(options, started).summary.get("target_reached")
+
+
+def _require_trust(run: Path, typed: dict[str, Any]) -> None:
+    """Takes --trust out of the typed options. Call it before `make_options`, which imports what the folder names."""
+    trust = checked("--trust", typed.pop("trust", False), bool)
+    require_trust(run, read_recipe(run / CONFIG), typed, trust)
 
 
 def _coordinator(typed: dict[str, Any], started: float) -> None:

@@ -133,6 +133,9 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str, arguments: Seq
     else:
         add("--config", "FILE", "a YAML recipe of these options, by path or name; they override it")
         parser.epilog = "\n\n".join(catalog_help(option.catalog) for option in FLAGS.values() if option.catalog)
+    if command in ("resume", "replay"):
+        meaning = "import the code that the folder names, though the run is not your own"
+        flags.update(parser.add_argument("--trust", action="store_true", help=meaning).option_strings)
     if command in ("compare", "tune", "plan"):
         add("strategies", "STRATEGY", "names or import paths", nargs="*")
         add("--grid", "TEXT", "values to try, such as '{strategy.h: [20, 100]}'")

@@ -22,6 +22,26 @@ def is_folder(name: str) -> bool:
     return (Path(name).expanduser() / "config.json").is_file()
 
 
+def is_hub_kernel(key: str, value: object) -> bool:
+    """Whether this entry of a configuration, by its dotted key, makes transformers fetch code and run it."""
+    return "_implementation" in key and isinstance(value, str) and "/" in value
+
+
+def _require_no_hub_kernel(name: str) -> None:
+    """Refuses a stored configuration that names such code, for which transformers does not ask."""
+
+    def check(key: str, value: object) -> None:
+        if is_hub_kernel(key, value):
+            raise BadInputError(
+                f"The config.json of {name} names code on the hub ({value}), which is never run unasked. "
+                "Remove that entry. If you trust the code, set attn_implementation in model.config."
+            )
+        for inner, item in value.items() if isinstance(value, dict) else ():
+            check(f"{key}.{inner}", item)
+
+    check("", _library().PretrainedConfig.get_config_dict(name)[0])
+
+
 def spelled(name: str) -> str:
     """A folder is recorded in full, so that the run can be resumed from anywhere."""
     if is_folder(name):
@@ -73,10 +93,11 @@ def build(
 def saved_weights(model: Any, folder: Path) -> dict[str, torch.Tensor]:
     """What `save_pretrained` wrote there, under the names that `model` has. Tensors that it lacks are left out."""
     with _loading(str(folder)):
+        _require_no_hub_kernel(str(folder))
         config = type(model.config).from_pretrained(folder)
         _require_safetensors(str(folder), config)
         options = {"config": config, "use_safetensors": True, "output_loading_info": True}
-        saved, report = type(model).from_pretrained(folder, **options)
+        saved, report = type(model).from_pretrained(folder, trust_remote_code=False, **options)
     return {name: tensor for name, tensor in saved.state_dict().items() if name not in report["missing_keys"]}
 
 
@@ -94,6 +115,7 @@ def _library() -> Any:
 def _config(name: str, overrides: dict[str, Any] | None) -> Any:
     library = _library()
     with _loading(name):
+        _require_no_hub_kernel(name)
         config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
     # transformers would also put a causal head on an encoder like BERT, which sees the tokens that it predicts.
     encoder = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)

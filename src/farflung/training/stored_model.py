@@ -10,6 +10,7 @@ from torch import nn
 
 from farflung._util.choices import PYTHON_OBJECT, Choice
 from farflung._util.randomness import CPU, preserved_globals
+from farflung._util.validation import call
 from farflung.config.recipes import read_recipe
 from farflung.config.settings import options_from
 from farflung.errors import BadInputError
@@ -20,6 +21,7 @@ from farflung.nodes.modules import frozen, replicate
 from farflung.runfolder.checkpoint import checkpoints_in
 from farflung.runfolder.files import read_json
 from farflung.runfolder.folder import CHECKPOINTS, CONFIG, SUMMARY
+from farflung.runfolder.trust import require_trust
 from farflung.runfolder.weights import load_weights
 from farflung.training.agreement import BASE_CHECKSUM
 from farflung.training.casting import cast
@@ -30,15 +32,15 @@ from farflung.training.initial_model import checked_module, sizes_wanted_by
 _OF_THE_DATA = ("data", "data_dir", "tokenizer", "image_size", "augment", "seed")
 
 
-def stored_model(folder: Path, given: Any) -> nn.Module:
-    """`given` is the user's module, or a function that builds it, or None for the model that the run names."""
+def stored_model(folder: Path, given: Any, trust: bool) -> nn.Module:
+    """`given` is the user's module, a function that builds it, or else None or the name of the run's own model."""
     settings = read_recipe(folder / CONFIG)
     options = options_from(_only(settings, "lora", "dtype"))
     with preserved_globals():
-        if given is None:
-            given = _named(folder, settings)
+        if given is None or isinstance(given, str):
+            given = _named(folder, settings, given, trust)
         built = functools.partial(given, **_stored_sizes(folder, sizes_wanted_by(given, settings.get("tokenizer"))))
-        model = replicate(given, CPU) if isinstance(given, nn.Module) else checked_module(built())
+        model = replicate(given, CPU) if isinstance(given, nn.Module) else checked_module(call("The model function", built))
         if options.lora and not hasattr(model, "peft_config"):
             model = with_adapters(model, options.lora)[0]
     if options.dtype and {each.dtype for each in model.parameters()} != {getattr(torch, options.dtype)}:
@@ -54,15 +56,18 @@ def _only(settings: dict[str, Any], *options: str) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key.partition(".")[0] in options}
 
 
-def _named(folder: Path, settings: dict[str, Any]) -> Any:
+def _named(folder: Path, settings: dict[str, Any], name: str | None, trust: bool) -> Any:
+    if name is not None and name.replace(":", ".") != str(settings.get("model")).replace(":", "."):
+        raise BadInputError(f"The model of {folder} is {settings.get('model')}, not {name}. Name that, or pass a module.")
     if from_transformers.is_folder(str(folder)):
         return from_transformers.build(str(folder), 1, 1, pretrained=False)
     if str(settings.get("model")).startswith(PYTHON_OBJECT):
         raise BadInputError(f"The model of {folder} was a Python object. Pass it as in farflung.load(folder, model).")
     if settings.get("lora") and (base := Path(str(settings["model"]))).is_absolute() and not base.exists():
         raise BadInputError(f"{folder} holds only adapters, and the model under them is gone. Restore {base}.")
+    require_trust(folder, _only(settings, "model"), {"model": name}, trust)
     choice = MODELS.choose(options_from(_only(settings, "model")).model)  # type: ignore[arg-type]
-    return choice(**_sizes(folder, settings, choice) if {*MODELS.supplied} & choice.parameter_names else {})
+    return choice(**_sizes(folder, settings, choice, trust) if {*MODELS.supplied} & choice.parameter_names else {})
 
 
 def _stored_sizes(folder: Path, names: Collection[str]) -> dict[str, Any]:
@@ -70,11 +75,12 @@ def _stored_sizes(folder: Path, names: Collection[str]) -> dict[str, Any]:
     return {key: tuple(value) if isinstance(value, list) else value for key, value in sizes.items() if key in names}
 
 
-def _sizes(folder: Path, settings: dict[str, Any], choice: Choice) -> dict[str, Any]:
+def _sizes(folder: Path, settings: dict[str, Any], choice: Choice, trust: bool) -> dict[str, Any]:
     """An unfinished run has not recorded them, and neither has one of the first release. Then its data tells."""
     if sizes := _stored_sizes(folder, MODELS.supplied):
         return sizes
     if str(settings.get("data")).startswith(PYTHON_OBJECT):
         raise BadInputError(f"{folder} does not record the sizes of its model. Build it, and pass it to farflung.load.")
+    require_trust(folder, _only(settings, "data"), {}, trust)
     options = options_from({"edition": 1} | _only(settings, *_OF_THE_DATA, "edition"))
     return Datasets(options, 1, needs_of(choice)).model_sizes(is_for_text(choice))

@@ -20,6 +20,7 @@ from farflung.config.options import Options
 from farflung.config.recipes import flatten_settings
 from farflung.errors import BadInputError, format_bytes, format_count, printable
 from farflung.network.units import format_rate, format_seconds
+from farflung.runfolder.trust import remember_imports
 from farflung.training.monitoring.loggers import Loggers
 from farflung.training.monitoring.observer import Observer, StepInfo
 
@@ -42,6 +43,7 @@ class Display(Observer):
         self.rows: list[dict[str, Any]] = []
         self._callback, self.wants_steps, self._brief = options.callback, options.callback is not None, brief
         self._watch = watch
+        self._has_folder = options.out is not None
         self._leads = launch is None or launch.local_rank == 0
         self._loggers = Loggers(options) if launch is None or launch.rank == 0 else None
         quiet = not (options.progress and self._leads)
@@ -50,6 +52,8 @@ class Display(Observer):
         self._latest: dict[str, Any] = {}
 
     def started(self, settings: dict[str, Any], parameters: int, done: int) -> None:
+        if self._has_folder:
+            remember_imports(settings)
         if self._loggers:
             self._loggers.start(settings, done)
         self.settings = flatten_settings(settings)
