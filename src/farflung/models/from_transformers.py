@@ -22,6 +22,10 @@ def is_folder(name: str) -> bool:
     return (Path(name).expanduser() / "config.json").is_file()
 
 
+def holds_tokenizer(folder: Path) -> bool:
+    return any((folder / file).is_file() for file in _TOKENIZER_FILES)
+
+
 def is_hub_kernel(key: str, value: object) -> bool:
     """Whether this entry of a configuration, by its dotted key, makes transformers fetch code and run it."""
     return "_implementation" in key and isinstance(value, str) and "/" in value
@@ -102,7 +106,7 @@ def saved_weights(model: Any, folder: Path) -> dict[str, torch.Tensor]:
 
 
 def needs(name: str, pretrained: bool, config: dict[str, Any] | None) -> Needs:
-    has_tokenizer = not is_folder(name) or any((Path(name) / file).is_file() for file in _TOKENIZER_FILES)
+    has_tokenizer = not is_folder(name) or holds_tokenizer(Path(name))
     settings = _config(name, config)
     limits = {"longest_context": _longest_context(settings), "vocab_size": settings.get_text_config().vocab_size}
     return Needs(tokenizer=name if has_tokenizer else None, **limits)

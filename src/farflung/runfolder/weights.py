@@ -1,9 +1,7 @@
 """Starts a new run from saved weights."""
 
 import contextlib
-import warnings
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 from torch import Tensor, nn
@@ -12,23 +10,15 @@ from farflung.errors import BadInputError
 from farflung.models import from_transformers
 from farflung.nodes.modules import frozen, tensors_of
 from farflung.runfolder.checkpoint import MANIFEST, WEIGHTS, Checkpoint, checkpoints_in
-from farflung.runfolder.files import read_json
 from farflung.runfolder.folder import CHECKPOINTS, CONFIG, MODEL, SUMMARY
 
 
-def load_weights(model: nn.Module, source: Path, preprocessing: dict[str, Any] | None) -> None:
-    """`source` is a safetensors file, a checkpoint, or a run folder, finished or not."""
+def load_weights(model: nn.Module, source: Path) -> None:
+    """Fills the model from `source`: a safetensors file, a checkpoint, or a run folder, finished or not."""
     folder = source if source.is_dir() else source.parent
     if _is_from_save_pretrained(folder, source, model):
         _fill(model, from_transformers.saved_weights(model, folder), folder)
         return
-    before = read_json(source / SUMMARY).get("preprocessing")
-    if isinstance(before, dict) and preprocessing and "mean" in before and before != preprocessing:
-        warnings.warn(
-            f"The weights in {source} were trained on inputs with {before}, but this run has {preprocessing}. "
-            "To match them, keep that run's model options, normalize and image_size.",
-            stacklevel=2,
-        )
     path, weights = _read(source)
     # A run of adapters stores no base that its name brings back.
     _fill(model, frozen(model) | weights if holds_only_adapters(source) else weights, path)
@@ -43,6 +33,7 @@ def holds_only_adapters(source: Path) -> bool:
 
 
 def _names(source: Path) -> list[str]:
+    """Those of the tensors in `source`, or none if it cannot be read. Loading it then says why."""
     with contextlib.suppress(BadInputError):
         return list(_read(source, verify=False)[1])
     return []

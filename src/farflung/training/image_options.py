@@ -28,6 +28,8 @@ def present(
     side = options.image_size or needs.image_size or own.framing.side or (min(own.shape[1:]) if margin else None)
     # Weights that were trained in colour take a grey image three times over.
     channels = max(own.shape[0], len(needs.normalization[0]) if needs.normalization else 0)
+    if options.init_from and isinstance(options.normalize, list):
+        channels = max([channels, *(len(part) for part in options.normalize if isinstance(part, list))])
     mean, std = _levels(options.normalize, channels) or needs.normalization or (own.mean, own.std)
     parts: list[Any] = [source.train, source.test]
     parts = [part and part.presented(Framing(side, margin), channels, mean, std) for part in parts]

@@ -21,13 +21,12 @@ from farflung.models.catalog import MODELS, is_for_text, without_weights
 from farflung.models.lora import with_adapters
 from farflung.models.meta import UnsizedError, build_if_small, build_on_meta
 from farflung.nodes.modules import aliases_in, has_compiled_parts, replicate, trainable
-from farflung.runfolder.checkpoint import checkpoints_in
-from farflung.runfolder.files import read_json
-from farflung.runfolder.folder import CHECKPOINTS
 from farflung.runfolder.weights import holds_adapters, load_weights
 from farflung.training.casting import cast
 from farflung.training.datasets import Datasets
 from farflung.training.room import require_room_for
+from farflung.training.saved_adapters import lora_for
+from farflung.training.saved_inputs import first_weights_source
 
 
 def initial_model(options: Options, choice: Choice | None, datasets: Datasets) -> tuple[nn.Module, dict[str, Any]]:
@@ -47,10 +46,9 @@ def initial_model(options: Options, choice: Choice | None, datasets: Datasets) -
             stacklevel=2,
         )
     for alias, parameter in aliases_in(model)[:1]:
-        warnings.warn(
-            f"{alias} shares its memory with the parameter {parameter}, but on the nodes it will not follow it. "
-            "To tie them, use the parameter itself in both places. To keep a copy, use clone().",
-            stacklevel=2,
+        raise BadInputError(
+            f"{alias} shares its memory with the parameter {parameter}, but on the nodes it would not follow it. "
+            "To tie them, use the parameter itself in both places. To keep a copy, use clone()."
         )
     try:
         model = replicate(model, CPU)
@@ -59,21 +57,21 @@ def initial_model(options: Options, choice: Choice | None, datasets: Datasets) -
     # Parts that were put in evaluation mode, such as frozen BatchNorm, stay so unless the whole model was.
     model = model if model.training else model.train()
     datasets.check_tokens(model)
-    source = None if options.resume and options.out and checkpoints_in(options.out / CHECKPOINTS) else options.init_from
-    if options.lora:
-        if source and not holds_adapters(source):
-            load_weights(model, source, datasets.preprocessing)
-            source = None
+    source = first_weights_source(options)
+    lora = options.lora
+    if source and holds_adapters(source):
+        lora = lora if options.replay else lora_for(model, lora, source)
+    elif source and lora:
+        load_weights(model, source)
+        source = None
+    if lora:
         seed_globals(options.seed, "adapters")
-        model, description["lora"] = with_adapters(model, options.lora)
-        alpha = description["lora"]["alpha"]
-        if source and (theirs := read_json(source / "adapter_config.json").get("lora_alpha", alpha)) != alpha:
-            warnings.warn(f"The adapters in {source} have an alpha of {theirs:g}. Set lora.alpha to it.", stacklevel=2)
+        model, description["lora"] = with_adapters(model, lora)
     if options.dtype:
         cast(model, getattr(torch, options.dtype), _one_pass(options, datasets))
     check_weights(model)
     if source:
-        load_weights(model, source, datasets.preprocessing)
+        load_weights(model, source)
     model.zero_grad()
     return model, description
 

@@ -19,6 +19,7 @@ from farflung.nodes.optimizer_state import export_state
 from farflung.optim.factory import OptimizerFactory, peak_rate
 from farflung.optim.schedules import SCHEDULES
 from farflung.runfolder.folder import RunFolder
+from farflung.runfolder.origin import INPUTS
 from farflung.runfolder.weights import holds_only_adapters
 from farflung.sharding.spmd import require_devices
 from farflung.strategies.asynchronous import AsyncStrategy
@@ -27,13 +28,13 @@ from farflung.strategies.cohorts import Sampling, sampling_of
 from farflung.strategies.core import Strategy
 from farflung.training.agreement import BASE_CHECKSUM, model_facts
 from farflung.training.asynchrony import check_asynchronous, network_facts
-from farflung.training.datasets import Datasets
 from farflung.training.devices import choose_device, nccl_refusal
 from farflung.training.fingerprints import checksum
 from farflung.training.initial_model import initial_model
 from farflung.training.length import RunLength, run_length
 from farflung.training.membership import require_live_strategy
 from farflung.training.process_layout import check_sharding, choose_layout
+from farflung.training.saved_inputs import datasets_for, inputs_record
 
 
 class Job:
@@ -69,7 +70,7 @@ class Job:
         self.optimizer = optimizer_factory(options, self.strategy)
 
         choice = MODELS.choose(options.model) if isinstance(options.model, str | Mapping) else None
-        self.datasets = Datasets(options, self.num_nodes, needs_of(choice) if choice else Needs())
+        options, self.datasets = datasets_for(options, self.num_nodes, needs_of(choice) if choice else Needs())
         self.model, model_settings = initial_model(options, choice, self.datasets)
         self.tokens_per_sample = self.datasets.tokens_per_sample() if options.max_tokens else None
         if self.optimizer and options.edition > 1:
@@ -82,9 +83,9 @@ class Job:
         self.dtype, self.default_dtype = FlatLayout(self.model).dtype, torch.get_default_dtype()
         trial = self.optimizer.build(list(weights.values()), list(weights)) if self.optimizer else None
         self.lr = peak_rate(trial) if trial else self.strategy.default_lr if options.lr is None else options.lr
-        self.facts: dict[str, Any] = model_facts(self.model)
+        self.facts: dict[str, Any] = model_facts(self.model) | {INPUTS: inputs_record(self.datasets)}
         # The base of adapters need not be stored if its name brings it back.
-        published = options.lora and choice and is_published_as_it_is(choice)
+        published = "lora" in model_settings and choice and is_published_as_it_is(choice)
         self.stores_frozen = not published or bool(options.init_from and not holds_only_adapters(options.init_from))
         if options.out and not self.stores_frozen:
             self.facts[BASE_CHECKSUM] = checksum(frozen(self.model))

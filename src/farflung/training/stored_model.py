@@ -40,7 +40,9 @@ def stored_model(folder: Path, given: Any, trust: bool) -> nn.Module:
         if given is None or isinstance(given, str):
             given = _named(folder, settings, given, trust)
         built = functools.partial(given, **_stored_sizes(folder, sizes_wanted_by(given, settings.get("tokenizer"))))
-        model = replicate(given, CPU) if isinstance(given, nn.Module) else checked_module(call("The model function", built))
+        model = (
+            replicate(given, CPU) if isinstance(given, nn.Module) else checked_module(call("The model function", built))
+        )
         if options.lora and not hasattr(model, "peft_config"):
             model = with_adapters(model, options.lora)[0]
     if options.dtype and {each.dtype for each in model.parameters()} != {getattr(torch, options.dtype)}:
@@ -48,7 +50,7 @@ def stored_model(folder: Path, given: Any, trust: bool) -> nn.Module:
     for checkpoint in list(checkpoints_in(folder / CHECKPOINTS).values())[-1:]:
         if (theirs := checkpoint.manifest["facts"].get(BASE_CHECKSUM)) and theirs != checksum(frozen(model)):
             raise BadInputError(f"{folder} holds only adapters, and {settings['model']} under them has changed since.")
-    load_weights(model, folder, None)
+    load_weights(model, folder)
     return model.eval()
 
 
@@ -58,7 +60,9 @@ def _only(settings: dict[str, Any], *options: str) -> dict[str, Any]:
 
 def _named(folder: Path, settings: dict[str, Any], name: str | None, trust: bool) -> Any:
     if name is not None and name.replace(":", ".") != str(settings.get("model")).replace(":", "."):
-        raise BadInputError(f"The model of {folder} is {settings.get('model')}, not {name}. Name that, or pass a module.")
+        raise BadInputError(
+            f"The model of {folder} is {settings.get('model')}, not {name}. Name that, or pass a module."
+        )
     if from_transformers.is_folder(str(folder)):
         return from_transformers.build(str(folder), 1, 1, pretrained=False)
     if str(settings.get("model")).startswith(PYTHON_OBJECT):
