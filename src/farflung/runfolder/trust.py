@@ -68,6 +68,9 @@ def require_trust(folder: Path, stored: Mapping[str, Any], named: Mapping[str, A
     """
     if trust:
         return
+    for option, value in stored.items():
+        if _is_of_a_choice(option) and is_object(option, value):  # YAML's bytes, for one, could hide a name.
+            raise BadInputError(f"The {option} in {folder} is not plain text or numbers. Restore its config.yaml.")
     replaced = tuple(f"{option}." for option, value in flatten(dict(named)).items() if is_object(option, value))
     agreed = list(_imports_in(named))
     unknown = [

@@ -40,9 +40,10 @@ def stored_model(folder: Path, given: Any, trust: bool) -> nn.Module:
         if given is None or isinstance(given, str):
             given = _named(folder, settings, given, trust)
         built = functools.partial(given, **_stored_sizes(folder, sizes_wanted_by(given, settings.get("tokenizer"))))
-        model = (
-            replicate(given, CPU) if isinstance(given, nn.Module) else checked_module(call("The model function", built))
-        )
+        if isinstance(given, nn.Module):
+            model = replicate(given, CPU)
+        else:
+            model = checked_module(call("The model function", built))
         if options.lora and not hasattr(model, "peft_config"):
             model = with_adapters(model, options.lora)[0]
     if options.dtype and {each.dtype for each in model.parameters()} != {getattr(torch, options.dtype)}:
