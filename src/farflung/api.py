@@ -65,6 +65,7 @@ def train(
     schedule: Named | Callable[[int], float] = Options.schedule,
     schedule_steps: int | None = None,
     schedule_epochs: int | None = None,
+    schedule_extensions: Sequence[int] | None = None,
     warmup_steps: int | None = None,
     warmup_epochs: float | None = None,
     clip_norm: float | None = None,

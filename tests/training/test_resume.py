@@ -226,15 +226,30 @@ def test_the_command_resumes_with_other_numbers_of_processes(workdir):
     assert [row["step"] for row in rows(workdir / "broken")] == list(range(1, 21))
 
 
-def test_the_schedule_stays_as_stored_unless_it_is_set(workdir, capsys):
+def test_a_longer_run_extends_its_schedule_unless_that_is_set(workdir, capsys):
     command(f"{TRAIN} --max-steps 6 --lr 0.01 --out run")
     command("resume run --max-steps 8")
-    assert "set schedule_steps to 8" in "".join(capsys.readouterr())
+    assert "at step 6, and is extended to step 8" in capsys.readouterr().err
     command("resume run --max-steps 9")
-    command("resume run --max-steps 12 --schedule-steps 12")
-    expected = [(done, 6) for done in range(6)] + [(1, 1)] * 3 + [(done, 12) for done in range(9, 12)]
-    rates = [0.005 * (1 + math.cos(math.pi * done / steps)) for done, steps in expected]
+    command("resume run --max-steps 12 --schedule-steps 14")
+    assert "extended" not in capsys.readouterr().err.splitlines()[-1]
+    rates = [
+        0.005 * (1 + math.cos(math.pi * done / steps)) for done, steps in enumerate([6] * 6 + [8, 8, 9] + [14] * 3)
+    ]
     assert [row["lr"] for row in read_metrics(workdir / "run")] == pytest.approx(rates)
+
+
+def test_an_extended_run_stops_and_resumes_to_the_same_weights(workdir):
+    expected = run(max_steps=20, schedule_steps=12)
+    run("run", max_steps=12)
+    with pytest.raises(KeyboardInterrupt):
+        run("run", max_steps=20, resume=True, callback=signal_at(14, signal.SIGTERM))
+    run("run", max_steps=17, resume=True)
+    assert_same_run(run("run", max_steps=20, resume=True), expected)
+    assert min(row["lr"] for row in rows(workdir / "run")) > 0
+    assert_same_run(
+        run("run", max_steps=25, resume=True), run(max_steps=25, schedule_steps=12, schedule_extensions=[20])
+    )
 
 
 def test_from_step_goes_back_and_sets_the_later_work_aside(workdir, refusal):

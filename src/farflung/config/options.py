@@ -231,6 +231,12 @@ class Length(Group):
     )
     schedule_steps: Count | None = resumable(None, "the schedule's length", unset="the run's; on resume, as it was")
     schedule_epochs: Count | None = resumable(None, "the schedule's length in epochs", excludes=["schedule_steps"])
+    schedule_extensions: list[Count] | None = resumable(
+        None,
+        "the steps to which the schedule has been extended, which a run records by itself",
+        unset="the run's end, if that is past the schedule's",
+        chosen_for=["schedule_steps", "schedule_epochs"],
+    )
 
 
 class Compute(Group):

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -108,29 +108,48 @@ _WARM_UP_BY_DEFAULT = (cosine, linear, rounded_cosine, wsd)
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
+    """A shape over `steps` steps, after a warm-up. `extensions` are the ends of the parts that were added later."""
+
     shape: Callable[..., float]
     steps: int
     warmup_steps: int
     steps_per_epoch: int | None
+    extensions: tuple[int, ...] = ()
 
     def __call__(self, done: int) -> float:
-        """The multiplier for the step that follows `done` completed ones."""
-        named = isinstance(self.shape, Choice) and "position" in self.shape.parameter_names
-        position = Position(done, self.steps, self.warmup_steps, self.steps_per_epoch)
-        given = self.shape(position) if named else self.shape(done)
-        if not (hasattr(given, "__float__") and 0 <= (multiplier := float(given)) < math.inf):
-            raise BadInputError(f"The schedule gave {given} after {done} steps. It must give a number ≥ 0.")
+        """The multiplier for the step that follows `done` completed ones.
+
+        Where it would be 0 in an extension, it is that of a schedule which ends with the extension.
+        """
+        multiplier = self._shape_at(done, self.steps)
+        if multiplier == 0:
+            multiplier = self._shape_at(done, end_of_part(done, self.steps, self.extensions))
         return min(1.0, (done + 1) / max(1, self.warmup_steps)) * multiplier
 
-    @property
-    def ends_at_zero(self) -> bool:
-        return isinstance(self.shape, Choice) and self.shape.target in _WARM_UP_BY_DEFAULT and not self(self.steps)
+    def _shape_at(self, done: int, steps: int) -> float:
+        """The shape's value after `done` steps, if it is drawn out to `steps` steps."""
+        if isinstance(self.shape, Choice) and "position" in self.shape.parameter_names:
+            given = self.shape(Position(done, steps, self.warmup_steps, self.steps_per_epoch))
+        else:
+            given = self.shape(done * self.steps // steps)
+        if not (hasattr(given, "__float__") and 0 <= float(given) < math.inf):
+            raise BadInputError(f"The schedule gave {given} after {done} steps. It must give a number ≥ 0.")
+        return float(given)
+
+
+def end_of_part(done: int, steps: int, extensions: Sequence[int]) -> int:
+    """The last step of the schedule, or of the extension, that holds the step after `done` completed ones."""
+    return next((end for end in (steps, *extensions) if done < end), steps)
 
 
 def make_schedule(
-    spec: ScheduleSpec, steps: int, warmup_steps: int | None, steps_per_epoch: int | None = None
+    spec: ScheduleSpec,
+    steps: int,
+    warmup_steps: int | None,
+    steps_per_epoch: int | None = None,
+    extensions: Sequence[int] = (),
 ) -> Schedule:
     shape = spec if callable(spec) else SCHEDULES.choose(spec)
     if warmup_steps is None:
         warmup_steps = min(steps // 20, 1000) if getattr(shape, "target", None) in _WARM_UP_BY_DEFAULT else 0
-    return Schedule(shape, steps, warmup_steps, steps_per_epoch)
+    return Schedule(shape, steps, warmup_steps, steps_per_epoch, tuple(extensions))

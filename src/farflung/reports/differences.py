@@ -9,7 +9,7 @@ from farflung.errors import printable
 from farflung.network.descriptions import PRICING_OPTIONS
 from farflung.reports.runs import RunRecord
 
-_DERIVED = ("warmup_steps", "schedule_steps", "val_interval", "diagnostics_interval")
+_DERIVED = ("warmup_steps", "schedule_steps", "schedule_extensions", "val_interval", "diagnostics_interval")
 
 
 def differences(groups: Sequence[Sequence[RunRecord]]) -> dict[str, list[str]]:

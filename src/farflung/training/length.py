@@ -7,11 +7,12 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from farflung._util.validation import CountOrZero, checked
+from farflung._util.validation import Count, CountOrZero, checked
 from farflung.config.options import Options
 from farflung.data.streams import samples_read, steps_per_pass
 from farflung.errors import BadInputError
-from farflung.optim.schedules import Schedule, make_schedule
+from farflung.optim.schedules import Schedule, end_of_part, make_schedule
+from farflung.runfolder.folder import RunFolder
 from farflung.strategies.cohorts import Sampling
 from farflung.strategies.core import Outages, RunSettings
 
@@ -31,6 +32,7 @@ class RunLength:
             # Left as given where it can be, so that the recipe still suits another max_steps.
             **({} if self.schedule.steps == self.max_steps else {"schedule_steps": self.schedule.steps}),
             "schedule_epochs": None,
+            "schedule_extensions": list(self.schedule.extensions) or None,
             "warmup_epochs": None,
             "val_epochs": None,
             "warmup_steps": self.schedule.warmup_steps,
@@ -45,10 +47,12 @@ class RunLength:
             yield f"checkpoint_steps lists step {late[0]:,}, but the run ends after step {self.max_steps:,}."
         if (warmup := self.schedule.warmup_steps) > self.schedule.steps:
             yield f"The warm-up of {warmup:,} steps outlasts the run, so the rate never reaches its peak."
-        if resumed and self.max_steps > self.schedule.steps and self.schedule.ends_at_zero:
+        if self.max_steps > self.schedule.steps and self.schedule.extensions:
+            end = end_of_part(self.max_steps - 1, self.schedule.steps, self.schedule.extensions)
+            start = max(step for step in (self.schedule.steps, *self.schedule.extensions) if step < end)
             yield (
-                f"The schedule ends at step {self.schedule.steps}, and the rate is 0 after it. "
-                f"To go on learning, set schedule_steps to {self.max_steps}."
+                f"The schedule {'was to end' if resumed else 'ends'} at step {start:,}, and is extended to step {end:,}. "
+                f"A rate that would be 0 there follows a schedule of {end:,} steps."
             )
 
     def for_stages(self, options: Options, shard_sizes: tuple[int, ...] | None) -> RunSettings:
@@ -66,6 +70,10 @@ def run_length(
     tokens_per_sample: float | None,
     sampling: Sampling | None,
 ) -> RunLength:
+    """Works out the lengths. One that is left out comes from `stored`, or in a replay from the replayed run."""
+    replayed = RunFolder(options.replay).read_config() if options.replay else {}
+    stored = stored or replayed
+
     def earlier(name: str) -> int | None:
         value: int | None = checked(f"The stored {name}", stored.get(name), CountOrZero | None)
         return value
@@ -91,11 +99,18 @@ def run_length(
             samples * sampling.num_nodes / sampling.size if sampling else samples, options, shard_sizes
         )
     schedule_steps = setting("schedule_steps", options.schedule_epochs) or earlier("max_steps") or max_steps
+    extensions = options.schedule_extensions
+    if extensions is None and schedule_steps == (earlier("schedule_steps") or earlier("max_steps")):
+        extensions = checked("The stored schedule_extensions", stored.get("schedule_extensions"), list[Count] | None)
+    extensions = sorted({end for end in extensions or () if end > schedule_steps})
+    if max_steps > max(extensions, default=schedule_steps) and not replayed:  # A replay repeats the recorded rates.
+        extensions.append(max_steps)
+    warmup_steps = setting("warmup_steps", options.warmup_epochs)
     val_interval = setting("val_interval", options.val_epochs)
     return RunLength(
         max_steps,
         epoch,
-        make_schedule(options.schedule, schedule_steps, setting("warmup_steps", options.warmup_epochs), epoch),
+        make_schedule(options.schedule, schedule_steps, warmup_steps, epoch, extensions),
         max(100, max_steps // 10) if val_interval is None else val_interval,
     )
 

@@ -11,7 +11,7 @@ from farflung.runfolder.search import Trial
 from farflung.strategies.catalog import default_options, make_strategy
 
 _SET_FOR_TRIALS = "skip_test", "val_at_start", "val_nodes", "val_interval", "diagnostics_interval", "network"
-_FROM_THE_LENGTH = "warmup_steps", "schedule_steps"
+_FROM_THE_LENGTH = "warmup_steps", "schedule_steps", "schedule_extensions"
 _PATHS = {name for name, option in OPTIONS.items() if option.path}
 
 
@@ -23,7 +23,7 @@ def recipe_of(search: Search, trial: Trial, out: Path) -> dict[str, Any]:
     given = {"strategy", *vars(options), *(name.replace("_epochs", "_steps") for name in vars(options))}
     given |= {key.partition(".")[0] for key in recorded if "." in key}  # So that another choice drops their options.
     usual = {name: option.default for name, option in OPTIONS.items() if name not in given}
-    usual |= {name: recorded[name] for name in (*_SET_FOR_TRIALS, *_FROM_THE_LENGTH) if name not in given}
+    usual |= {name: recorded.get(name) for name in (*_SET_FOR_TRIALS, *_FROM_THE_LENGTH) if name not in given}
     unset = {
         *OPTIONS,
         *(f"strategy.{key}" for key, v in default_options(make_strategy(options.strategy)).items() if v is None),
