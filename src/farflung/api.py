@@ -83,7 +83,7 @@ def train(
     val_epochs: int | None = None,
     val_at_start: bool = Options.val_at_start,
     val_batch_size: int | None = None,
-    val_size: int | None = None,
+    val_size: int | Literal["all"] | None = None,
     val_split: float | None = None,
     skip_test: bool = False,
     val_nodes: int = Options.val_nodes,

@@ -131,6 +131,16 @@ def test_only_what_surely_names_a_split_is_kept_from_training(names, trained):
     assert bytes(read({"name": "docs", "held_out": held_out})).decode()[::16] == trained
 
 
+def test_verbatim_text_gets_no_end_of_text_tokens_and_is_never_a_table():
+    words = tokenizer()
+    path = write("a.jsonl", rows(DOCUMENTS))
+    expected = whole_windows(words(path.read_text())["input_ids"])
+    assert read({"name": path, "verbatim": True}, tokenizer=words) == expected
+    pytest.importorskip("datasets")
+    expected = whole_windows(words("\n".join(DOCUMENTS) + "\n")["input_ids"])
+    assert read({"name": write("a.parquet", rows(DOCUMENTS)), "verbatim": True}, tokenizer=words) == expected
+
+
 def test_a_listed_file_may_be_for_validation():
     names = [f"{source}-{split}.txt" for source in ("code", "wiki") for split in ("train", "val")]
     paths = [write(name, (name[0] if "train" in name else "v") * 15) for name in names]

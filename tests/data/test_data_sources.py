@@ -85,7 +85,7 @@ def test_cifar(workdir, mirror, monkeypatch, name, labels, classes):
     for where in (None, workdir, folder):
         datasets = opened(data=name, data_dir=where, normalize="none")
         expected = [torch.tensor(rows).view(2, 3, 32, 32) / 255, torch.tensor([3, 9])]
-        assert_same(plain(datasets, datasets.val.sources[0]), expected, tolerance=1e-6)
+        assert_same(plain(datasets, datasets.test.sources[0]), expected, tolerance=1e-6)
         assert datasets.model_sizes() == {"input_shape": (3, 32, 32), "num_classes": classes}
 
 
@@ -139,13 +139,27 @@ def test_images_in_a_repository_and_in_its_parquet_files(workdir, write_table):
         images = [{"bytes": png(label + 1), "path": None} for label in labels]
         write_table(f"set/data/{split}-00000-of-00001.parquet", features, image=images, label=labels)
     source = hugging_face(str(workdir / "set"), Needs(), workdir / "hub")
-    assert (source.train.targets.tolist(), source.test.targets.tolist(), source.num_classes) == ([2, 0, 1], [1, 2], 5)
+    assert (source.train.targets.tolist(), source.val.targets.tolist(), source.num_classes) == ([2, 0, 1], [1, 2], 5)
+    assert source.test is None
     datasets = opened(data="set", image_size=8, normalize="none")
     expected = torch.tensor(np.stack([noise(seed, 8, 8) for seed in (3, 1, 2)])).permute(0, 3, 1, 2) / 255
     assert_same(plain(datasets), [expected, torch.tensor([2, 0, 1])], tolerance=1e-6)
     assert pickle.loads(pickle.dumps(source.train))[0][0].equal(source.train[0][0])  # As a worker gets it.
     with pytest.raises(BadInputError, match="has the label -1"):
         opened(data={"name": "set", "val_split": "test"})
+
+
+@pytest.mark.parametrize(("verbatim", "labels"), [(False, [1, 1]), (True, [0, 0])])
+def test_the_labels_of_a_test_split_are_matched_by_name(write_table, verbatim, labels):
+    def with_classes(names):
+        return lambda datasets: {"image": datasets.Image(), "label": datasets.ClassLabel(names=list(names))}
+
+    images = [{"bytes": png(seed), "path": None} for seed in range(20)]
+    write_table("set/train.parquet", with_classes("ab"), image=images, label=[0, 1] * 10)
+    write_table("set/test.parquet", with_classes("ba"), image=images[:2], label=[0, 0])
+    datasets = opened(data={"name": "set", "verbatim": verbatim})
+    assert (len(datasets.train[0]), len(datasets.val.sources[0])) == (18, 2)
+    assert datasets.test.sources[0].labels().tolist() == labels
 
 
 def test_parquet_columns_are_named_when_a_guess_is_not_enough(write_table):
@@ -207,7 +221,7 @@ def test_fake_data_is_made_only_when_read():
 
 
 def test_a_subset_below_one_is_a_share():
-    assert opened(subset=0.01).train[0].indices.equal(opened(subset=60).train[0].indices)
+    assert opened(subset=0.01).train[0].indices.equal(opened(subset=54).train[0].indices)
     assert opened(subset=1.0).train[0].indices.equal(opened().train[0].indices)
 
 

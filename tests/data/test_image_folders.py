@@ -125,7 +125,7 @@ def test_a_repaired_image_is_no_longer_skipped(folder):
 @pytest.mark.parametrize("skip", [False, True])
 def test_resume_decodes_only_what_it_trains_on(folder, decoded, skip):
     shutil.rmtree(folder / "val")
-    options = {"data": folder, "skip_bad_images": skip, "out": "run"}
+    options = {"data": folder, "skip_bad_images": skip, "val_split": 0, "out": "run"}
     run(**options, max_steps=5)
     decoded.clear()
     run(**options, max_steps=6, resume=True)

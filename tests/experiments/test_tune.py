@@ -186,10 +186,19 @@ def test_the_test_set_is_never_read():
     write("corpus/test.jsonl", b"no JSON")
     options = {"model": TINY_GPT, "data": {"name": "corpus", "context_length": 8}, "max_steps": 2, "progress": False}
     (row,) = farflung.tune("ddp", trials=1, out="out", **options).rows
+    best = farflung.tune("ddp", trials=1, **options).best
+    write("corpus/test.jsonl", rows(DOCUMENTS[:4]))
     assert main(["train", "--config", "out/best.yaml", "--out", "again"]) == 0
     assert read_summary(Path("again"))["val_loss"] == pytest.approx(row["val_loss"], rel=1e-6)
-    best = farflung.tune("ddp", trials=1, **options).best
+    assert read_summary(Path("again"))["test_samples"] > 0
     assert farflung.train(**options | best).summary["val_loss"] == row["val_loss"]
+
+
+def test_a_search_goes_on_with_as_many_validation_samples_as_it_began_with():
+    options = {"val_data": points(10_001), "val_batch_size": 5000, "max_steps": 1, "out": "out"}
+    tune("ddp", trials=1, val_size="all", **options)
+    tune("ddp", trials=2, **options)
+    assert read_summary(Path("out/ddp-002"))["val_samples"] == 10_001
 
 
 class Compressed(farflung.DiLoCo):
@@ -220,7 +229,7 @@ def test_data_on_which_runs_could_not_be_compared_is_refused():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("tune diloco --trials 2", "never uses a test set"),
+        ("tune diloco --trials 2 --val-split 0", "needs validation data"),
         ("tune diloco --val-split 0.1", "--trials 20"),
         ("tune --trials 2", "Name the strategies to tune"),
         ("tune diloco --trials 1001", "trials cannot be"),

@@ -18,7 +18,7 @@ def test_diloco_on_eight_nodes_learns_fashion_mnist(tmp_path):
     )
     assert main([*command.split(), "--out", str(tmp_path)]) == 0
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert summary["val_samples"] == 10_000
-    assert summary["val_accuracy"] >= 0.875
+    assert (summary["val_samples"], summary["test_samples"]) == (5_000, 10_000)
+    assert summary["test_accuracy"] >= 0.875
     assert summary["syncs"] == 40
     assert summary["bytes_sent_per_node"] == 40 * 2 * (7 / 8) * 4 * 61_706

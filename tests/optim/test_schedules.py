@@ -73,3 +73,19 @@ def test_a_total_batch_is_split_among_the_nodes():
 def test_refused(options, cause):
     with pytest.raises(farflung.BadInputError, match=cause):
         rates(**options)
+
+
+def test_an_outer_schedule_is_extended_too():
+    def weights(max_steps):
+        strategy = farflung.DiLoCo(h=2, outer_lr=1, outer_momentum=0.5, outer_schedule="linear")
+        return train(perceptron(), points(32), strategy=strategy, schedule_steps=4, max_steps=max_steps).model[0].weight
+
+    assert not weights(8).allclose(weights(4))
+
+
+def test_rounds_that_go_by_the_rate_end_with_the_extension():
+    result = train(
+        perceptron(), points(32), strategy=farflung.QSR(alpha=9), schedule_steps=4, max_steps=11, log_interval=1
+    )
+    assert [row["h"] for row in result.metrics] == [4] * 4 + [7] * 7
+    assert result.summary["syncs"] == 2

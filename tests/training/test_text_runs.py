@@ -100,14 +100,13 @@ def test_target_loss_sets_the_exit_code(target, code):
     assert read_summary(Path("run"))["target_reached"] is (code == 0)
 
 
-@pytest.mark.parametrize(("edition", "best"), [(2, "val_loss"), (1, "val_accuracy")])
-def test_the_best_checkpoint_of_a_text_goes_by_the_loss(edition, best):
-    options = {"max_steps": 12, "val_interval": 1, "lr": 1e-4, "schedule": "constant", "edition": edition}
+def test_the_best_checkpoint_of_a_text_goes_by_the_loss():
+    options = {"max_steps": 12, "val_interval": 1, "lr": 1e-4, "schedule": "constant"}
     result = on_text(write("a.txt", " ".join(DOCUMENTS)), out="run", **options)
     by = {"val_loss": min(result.metrics, key=lambda row: row["val_loss"])["step"]}
     by["val_accuracy"] = max(result.metrics, key=lambda row: row["val_accuracy"])["step"]
     assert by["val_loss"] != by["val_accuracy"]
-    assert result.summary["best_step"] == by[best]
+    assert result.summary["best_step"] == by["val_loss"]
 
 
 def test_wsd_warms_up_stays_and_decays():

@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from farflung._util.choices import Named, describe
 from farflung._util.validation import BelowOne, Count, CountOrZero, Decay, NonNegative, Positive, Rate, Share
 from farflung.config.option import Flat, Group, Need, Option, changed, option, per_host, resumable
-from farflung.data.base.source import EDITION
 from farflung.data.catalog import DATA, DEFAULT_DATA, data_traits
 from farflung.data.images.augmentation import Crop
 from farflung.data.images.randaugment import MOST_MAGNITUDE
@@ -31,6 +30,7 @@ from farflung.strategies.catalog import STRATEGIES, strategy_traits
 from farflung.strategies.core import Strategy
 
 MOST_NODES, MOST_PROCESSES = 1_000_000, 256
+EDITION = 2
 
 
 def _listed_ids(value: Any) -> Any:
@@ -69,6 +69,8 @@ FP16 = Need("autocast", "applies to autocast fp16. Set that, or leave it out.", 
 DEFAULT_LOSS = Need("loss", "applies to the default loss. Smooth the labels in your own.", operator.not_)
 NO_TEXT = Need("is_text", "does not apply to text. There the model computes its own loss.", operator.not_)
 TEXT = Need("is_text", "is for text. It does not apply to {data}, so leave it out.")
+VALIDATES = Need("validates", "needs validation data. Pass val_data, or set val_split above 0.")
+SCORED = Need("is_scored", "needs validation or test data. Pass val_data, or set val_split above 0.")
 LOGGER = Need("tensorboard or wandb", "needs {subjects}. Turn one on, or name the folder with out.")
 WANDB = Need("wandb", "applies to Weights & Biases. Set wandb to online or offline.")
 
@@ -159,8 +161,12 @@ class Data(Group):
     collate: Function | None = option(None, "a function from a list of samples to a batch", flag=False)
     partition: Named = option("iid", "how the data is split among the nodes", optional=True, catalog=PARTITIONS)
     subset: Subset = option(None, "train on this many samples, or on a share up to 1.0", unset="all", metavar="N|X")
-    val_split: Fraction | None = option(None, "validate on this share of the training data, not the test set")
-    skip_test: bool = option(False, "leave the test set unused, at the end and for validation")
+    val_split: BelowOne | None = option(
+        None,
+        "validate on this share of the training data; 0 holds out nothing",
+        unset="a tenth, up to 5,000, of named images that have no validation set",
+    )
+    skip_test: bool = resumable(False, "do not score the test set at the end")
     loader_workers: Annotated[CountOrZero, Field(le=MOST_PROCESSES)] = per_host(
         0, "processes that read data for each training process"
     )
@@ -263,19 +269,33 @@ class Scaling(Group, needs=[FP16], optional=True):
     loss_scale_retries: Count = option(24, "how often one batch may be run again", needs=[SCALING])
 
 
-class Validation(Group, needs=[Need("validates", "needs validation data. Pass val_data, or set val_split.")]):
+class Validation(Group):
     """Validation"""
 
     val_interval: CountOrZero | None = resumable(
-        None, "steps between evaluations; 0 for the last step only", unset="a tenth of the run, at least 100"
+        None,
+        "steps between evaluations; 0 for the last step only",
+        unset="a tenth of the run, at least 100",
+        needs=[VALIDATES],
     )
-    val_epochs: Count | None = resumable(None, "epochs between evaluations", excludes=["val_interval"])
-    val_at_start: bool = resumable(False, "also evaluate before the first step")
-    val_batch_size: Count | None = resumable(None, "samples per evaluation batch", unset="4 micro-batches")
-    val_size: Count | None = resumable(None, "samples to evaluate on", unset="all")
+    val_epochs: Count | None = resumable(
+        None, "epochs between evaluations", excludes=["val_interval"], needs=[VALIDATES]
+    )
+    val_at_start: bool = resumable(False, "also evaluate before the first step", needs=[VALIDATES])
+    val_batch_size: Count | None = resumable(
+        None, "samples per evaluation batch", unset="4 micro-batches", needs=[SCORED]
+    )
+    val_size: Count | Literal["all"] | None = resumable(
+        None,
+        "validation samples to evaluate on",
+        unset="at most 10,000, or 262,144 tokens of a text",
+        metavar="N|all",
+        needs=[VALIDATES],
+    )
     target_accuracy: Share | None = resumable(
         None,
         "exit with 21 unless the accuracy reaches this, from 0 to 1",
+        needs=[SCORED],
         reporting=True,
         refused_by=["plan"],
     )
@@ -283,6 +303,7 @@ class Validation(Group, needs=[Need("validates", "needs validation data. Pass va
         None,
         "exit with 21 unless the validation loss falls to this",
         excludes=["target_accuracy"],
+        needs=[SCORED],
         reporting=True,
         refused_by=["plan"],
         metavar="X",

@@ -1,11 +1,11 @@
 """Data in columns: Hugging Face data sets, and Parquet files."""
 
 import dataclasses
+import functools
 import glob
 import hashlib
 import re
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,18 @@ from torch import Tensor
 from farflung.data.base.download import cache_dir
 from farflung.data.base.source import DataSource, Needs
 from farflung.data.images.encoded import EncodedImages
-from farflung.data.text import first_edition
-from farflung.data.text.corpus import corpus, from_rows
-from farflung.data.text.documents import opened_parquet
-from farflung.data.text.files import VAL_SPLITS, split_named_in, split_names
-from farflung.data.text.windows import USUAL_HELD_OUT, ContextLength, HeldOutShare, context_for
+from farflung.data.text import cache
+from farflung.data.text.corpus import corpus, from_splits, tokenized_rows
+from farflung.data.text.documents import Document, opened_parquet
+from farflung.data.text.files import HELD_OUT_SPLITS, Splits, split_named_in, split_names
+from farflung.data.text.token_files import TokenFile
+from farflung.data.text.tokenizing import Tokenizer
+from farflung.data.text.windows import USUAL_HELD_OUT, ContextLength, HeldOutShare
 from farflung.errors import BadInputError, import_extra, one_line, suggestion
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 _MOST_CLASSES = 10**6
+_ROWS_PER_PIECE = 256  # Tokens do not span two pieces, so another number would give stored runs other tokens.
 
 
 def hugging_face(
@@ -39,6 +42,7 @@ def hugging_face(
     text_column: str | None = None,
     context_length: ContextLength | None = None,
     held_out: HeldOutShare | None = None,
+    verbatim: bool = False,
 ) -> DataSource:
     """A Hugging Face data set of labelled images or of text, such as clane9/imagenet-100."""
     datasets = import_extra("datasets", "datasets", f"The data set {repository}")
@@ -48,9 +52,9 @@ def hugging_face(
         raise BadInputError(
             f"{repository} is no file or folder, and Hugging Face cannot give it: {one_line(error)}"
         ) from None
-    train, val = split_names(repository, list(splits), train_split, val_split, needs)
-    reader = _Reader(repository, image_column, label_column, text_column, context_length, held_out)
-    return reader.source(splits[train], splits[val] if val else None, needs, chosen=val_split is not None)
+    names = split_names(repository, list(splits), train_split, val_split)
+    reader = _Reader(repository, image_column, label_column, text_column, context_length, held_out, verbatim)
+    return reader.source(names, splits.__getitem__, needs, chosen=val_split is not None)
 
 
 def parquet(
@@ -63,16 +67,18 @@ def parquet(
     text_column: str | None = None,
     context_length: ContextLength | None = None,
     held_out: HeldOutShare | None = None,
+    verbatim: bool = False,
 ) -> DataSource:
     """Labelled images or text in a Parquet file, or in a folder of them named after their splits."""
-    files = _files_by_split(data_dir, [train_split, *([val_split] if val_split else []), *VAL_SPLITS])
-    reader = _Reader(str(data_dir), image_column, label_column, text_column, context_length, held_out)
+    files = _files_by_split(data_dir, [train_split, *([val_split] if val_split else []), *HELD_OUT_SPLITS])
+    reader = _Reader(str(data_dir), image_column, label_column, text_column, context_length, held_out, verbatim)
     with opened_parquet(next(iter(files.values()))[0]) as first:
-        if reader.is_text(first.schema_arrow) and needs.edition > 1:
+        if reader.is_text(first.schema_arrow) and not verbatim:
             return corpus(data_dir, needs, context_length, reader.share, text_column, None, train_split, val_split)
-    datasets = import_extra("datasets", "datasets", "A table of images")
-    train, val = split_names(str(data_dir), list(files), train_split, val_split, needs)
+    datasets = import_extra("datasets", "datasets", "data.verbatim" if verbatim else "A table of images")
+    names = split_names(str(data_dir), list(files), train_split, val_split)
 
+    @functools.cache
     def read(split: str) -> Any:
         try:
             patterns = [glob.escape(str(path)) for path in files[split]]
@@ -80,7 +86,7 @@ def parquet(
         except Exception as error:
             raise BadInputError(f"Cannot read {data_dir} as Parquet: {one_line(error.__cause__ or error)}") from None
 
-    return reader.source(read(train), read(val) if val else None, needs, chosen=val_split is not None)
+    return reader.source(names, read, needs, chosen=val_split is not None)
 
 
 def parquet_files(folder: Path) -> Iterator[Path]:
@@ -129,6 +135,7 @@ class _Reader:
     text_column: str | None
     context_length: int | None
     held_out: float | None
+    verbatim: bool
 
     @property
     def share(self) -> float:
@@ -142,33 +149,44 @@ class _Reader:
         self._refuse("images", "context_length", "held_out")
         return False
 
-    def source(self, train: Any, val: Any, needs: Needs, chosen: bool) -> DataSource:
-        """`chosen` says that the user named the validation split."""
-        splits = {"training": train} | ({} if val is None else {"validation": val})
-        kinds = {field.name: str(field.type) for field in train.data.schema}
-        for role, split in splits.items():
-            if not len(split) or {*split.column_names} != {*kinds}:
+    def source(self, splits: Splits, read: Callable[[str], Any], needs: Needs, chosen: bool) -> DataSource:
+        """Reads the splits as text or as images. `chosen` says that the user named the validation split."""
+        tables = {"training": read(splits.train)} | ({"validation": read(splits.val)} if splits.val else {})
+        for role, table in tables.items():
+            if not len(table) or {*table.column_names} != {*tables["training"].column_names}:
                 raise BadInputError(f"The {role} split of {self.name} is empty, or has other columns than the rest.")
-        if self.is_text(train.data.schema):
-            if needs.edition > 1:
-                rows = [(split._fingerprint, split.__iter__) for split in splits.values()]
-                return from_rows(self.name, rows, needs, self.context_length, self.share, self.text_column)
-            texts = [column for column, kind in kinds.items() if kind in ("string", "large_string")]
-            column, length = (
-                self._column("text_column", texts, ("text", "content")),
-                context_for(needs, self.context_length),
-            )
-            pieces = [None if split is None else first_edition.of_column(split, column) for split in (train, val)]
-            return first_edition.text_source(self.name, pieces[0] or (), pieces[1], needs, length, self.share)
-        column = self._column("image_column", _image_columns(train.data.schema), ("image", "img"))
-        plain = [column for column, kind in kinds.items() if re.fullmatch(r"u?int\d+|(large_)?string|bool", kind)]
+        if self.is_text(tables["training"].data.schema):
+
+            def tokens_of(split: str, tokenizer: Tokenizer) -> TokenFile:
+                return self._tokens(read(split), tokenizer)
+
+            return from_splits(self.name, splits, tokens_of, needs, self.context_length, self.share)
+        if splits.test and not needs.skip_test:
+            tables["test"] = read(splits.test)
+        return self._images(tables, always={"training", "validation"} if chosen else {"training"})
+
+    def _tokens(self, table: Any, tokenizer: Tokenizer) -> TokenFile:
+        if not self.verbatim:
+            return tokenized_rows(self.name, table._fingerprint, table.__iter__, self.text_column, tokenizer)
+        texts = [field.name for field in table.data.schema if str(field.type) in ("string", "large_string")]
+        column = self._column("text_column", texts, ("text", "content"))
+        document = Document("text", _lines(table, column), self.name, packed=True)
+        return cache.tokenized([table._fingerprint, column, "verbatim"], lambda note: [document], tokenizer)
+
+    def _images(self, tables: Mapping[str, Any], always: set[str]) -> DataSource:
+        """Reads labelled images. A split whose labels are hidden is left out, unless its role is in `always`."""
+        schema = tables["training"].data.schema
+        column = self._column("image_column", _image_columns(schema), ("image", "img"))
+        plain = [field.name for field in schema if re.fullmatch(r"u?int\d+|(large_)?string|bool", str(field.type))]
         label_column = self._column("label_column", plain, _LABEL_COLUMNS)
-        if val is not None and not chosen and set(val.data.column(label_column).to_pylist()) <= {-1, None}:
-            warnings.warn(f"The test split of {self.name} has no labels. To validate, set val_split.", stacklevel=2)
-            val, splits = None, {"training": train}
-        labels, classes = self._labels(splits, label_column, by_name=needs.edition > 1)
-        sets = [ImageColumn(f"the {role} split of {self.name}", splits[role], column, labels[role]) for role in splits]
-        return DataSource(sets[0], None if val is None else sets[1], sets[0].shape, classes)
+        tables = {role: table for role, table in tables.items() if role in always or _has_labels(table, label_column)}
+        labels, classes = self._labels(tables, label_column)
+        sets = {
+            role: ImageColumn(f"the {role} split of {self.name}", table, column, labels[role])
+            for role, table in tables.items()
+        }
+        train = sets["training"]
+        return DataSource(train, sets.get("test"), train.shape, classes, val=sets.get("validation"))
 
     def _refuse(self, content: str, *options: str) -> None:
         for option in options:
@@ -184,13 +202,15 @@ class _Reader:
         problem = f"cannot be {given}" if given else "must be set"
         raise BadInputError(f"data.{option} {problem} for {self.name}. {advice}")
 
-    def _labels(self, splits: Mapping[str, Any], column: str, by_name: bool) -> tuple[dict[str, Tensor], int]:
+    def _labels(self, splits: Mapping[str, Any], column: str) -> tuple[dict[str, Tensor], int]:
         """Each split's class numbers, and the class count. Names are numbered in the training split's sorted order."""
         values = {role: split.data.column(column).to_pylist() for role, split in splits.items()}
         names = {role: getattr(split.features[column], "names", None) for role, split in splits.items()}
-        if by_name and (ours := names["training"]) and (theirs := names.get("validation")) and theirs != ours:
-            renumbered = {number: ours.index(name) if name in ours else name for number, name in enumerate(theirs)}
-            values["validation"] = [renumbered.get(label, label) for label in values["validation"]]
+        ours = names["training"]
+        for role, theirs in names.items():
+            if ours and theirs and theirs != ours and not self.verbatim:
+                renumbered = {number: ours.index(name) if name in ours else name for number, name in enumerate(theirs)}
+                values[role] = [renumbered.get(label, label) for label in values[role]]
         seen = sorted(set(values["training"]) - {None})
         if seen and isinstance(seen[0], str):
             numbers = {name: number for number, name in enumerate(seen)}
@@ -200,12 +220,24 @@ class _Reader:
             numbers = {number: number for number in range(count)}
         for role, labels in values.items():
             for wrong in set(labels) - numbers.keys():
+                advice = "Set skip_test" if role == "test" else "Choose another split"
                 raise BadInputError(
                     f"The {role} split of {self.name} has the label {wrong!r}, which is no class of the training "
-                    "split. Choose another split, or set data.label_column."
+                    f"split. {advice}, or set data.label_column."
                 )
         targets = {role: torch.from_numpy(np.array([numbers[x] for x in labels])) for role, labels in values.items()}
         return targets, len(numbers)
+
+
+def _has_labels(table: Any, column: str) -> bool:
+    """Says whether a split has labels. A competition's test set hides them as -1 or null, or lacks their column."""
+    return column in table.column_names and not set(table.data.column(column).to_pylist()) <= {-1, None}
+
+
+def _lines(table: Any, column: str) -> Iterator[str]:
+    """Gives a column as pieces of one running text, in which each row is a line."""
+    for rows in table.select_columns([column]).iter(batch_size=_ROWS_PER_PIECE):
+        yield "".join(text if text.endswith("\n") else text + "\n" for text in rows[column] if text)
 
 
 def _image_columns(schema: Any) -> list[str]:

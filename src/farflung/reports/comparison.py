@@ -33,11 +33,13 @@ class Target:
         return next((cls(key.removeprefix("target_"), value) for key, value in given.items()), None)
 
     def step_in(self, run: RunRecord) -> int | None:
-        """The first whose evaluation reaches it."""
+        """The first whose evaluation reaches it. A run without validation data has only its test score."""
+        scores = run.series(f"val_{self.metric}")
+        key = f"test_{self.metric}"
+        if not run.summary.get("val_samples") and is_number(run.summary.get(key)):
+            scores = {run.steps: run.summary[key]}
         sign = -1 if self.metric == "loss" else 1
-        return next(
-            (at for at, value in run.series(f"val_{self.metric}").items() if sign * value >= sign * self.value), None
-        )
+        return next((at for at, value in scores.items() if sign * value >= sign * self.value), None)
 
     def __str__(self) -> str:
         return f"loss {self.value:g}" if self.metric == "loss" else f"{100 * self.value:g}%"
@@ -197,6 +199,8 @@ def compare_runs(
         notes.append(f"Savings are against a DDP that sends its gradients as the weights are: in {' or '.join(types)}.")
     if len({str(run.summary["preprocessing"]) for run in runs if run.is_text and run.summary.get("preprocessing")}) > 1:
         notes.append("These runs have different tokenizers, so their losses per token cannot be compared.")
+    if len({run.latest("val_samples") for run in runs} - {None}) > 1:
+        notes.append("These runs were validated on different samples, so their figures are not quite comparable.")
     if any(len(group.counted) > 1 for group in groups):
         notes.append("Figures are means over seeds, and ± is their standard deviation.")
     notes += _against_one_node(groups)

@@ -15,6 +15,7 @@ from farflung.network.timeline import Timeline
 from farflung.runfolder.files import read_json, read_records
 from farflung.runfolder.folder import CONFIG, FORMAT_VERSION, METRICS, PARTITION, REQUEST, SUMMARY, TIMELINE, TRAFFIC
 from farflung.runfolder.members import MemberLog, read_members
+from farflung.runfolder.migrations.metrics import is_text_without_token_counts
 from farflung.runfolder.timeline import read_timeline
 from farflung.runfolder.traffic import TrafficRecord, read_traffic
 
@@ -39,8 +40,7 @@ class RunRecord:
 
     @property
     def is_text(self) -> bool:
-        """A run of format 1 counted no tokens."""
-        return self.settings.get("data") == "text" or any(map(self.series, ("tokens", "val_perplexity")))
+        return bool(self.series("tokens")) or is_text_without_token_counts(self.settings, self.rows)
 
     @property
     def is_alone(self) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -29,7 +30,10 @@ from farflung.errors import BadInputError
 from farflung.training.image_options import preprocessing_of, present
 from farflung.training.vocabulary import require_fit, survey_of
 
-_MOST_CLASS_COUNTS = _MANY_VALIDATION_TOKENS = 10_000_000
+_MOST_CLASS_COUNTS = 10_000_000
+_MOST_HELD_OUT = 5_000
+_MOST_EVALUATED_SAMPLES = 10_000
+_MOST_EVALUATED_TOKENS = 2**18
 
 
 class Datasets:
@@ -43,18 +47,28 @@ class Datasets:
         self.tokenizer = needs.tokenizer if options.tokenizer is None else tokenizer_name(options.tokenizer)
         choice = PARTITIONS.choose(options.partition)
         by_source = "sources" in choice.parameter_names
-        needs = dataclasses.replace(needs, tokenizer=self.tokenizer, by_source=by_source, edition=options.edition)
-        needs = self._needs = dataclasses.replace(needs, skip_test=options.skip_test and not options.val_split)
-        train, val = options.train_data, options.val_data
+        needs = self._needs = dataclasses.replace(
+            needs,
+            tokenizer=self.tokenizer,
+            by_source=by_source,
+            skip_test=options.skip_test,
+            has_val_split=options.val_split is not None,
+        )
+        train = options.train_data
+        val = options.val_data
+        test = None
         self.sizes: dict[str, Any] | None = None
         self.data_dir = self.augmentation = self.skipped_images = self.preprocessing = None
         if train is None:
             source, self.description, self.data_dir = load_data(options.data, options.data_dir, needs)
+            if options.skip_test:
+                source = dataclasses.replace(source, test=None)
             source, self.augmentation, self.skipped_images = present(source, self.description["name"], options, needs)
             self.preprocessing, self.sizes = preprocessing_of(source, needs), source.model_sizes()
             self.text = source if source.is_text else None
-            usable = None if options.skip_test and source.is_published else source.test
-            train, val = source.train, usable if val is None else val
+            train = source.train
+            val = source.val if val is None else val
+            test = source.test
         else:
             self.description = describe_object(train)
             options.check_needs(has_images=False, data="train_data, which makes its own samples")
@@ -63,17 +77,22 @@ class Datasets:
         if not is_function(train):
             train = open_dataset(train, "train_data")
 
-        val_sources, self.test = None, None
-        if is_function(val):
-            val_sources = _of_nodes(val, "val_data", range(num_nodes), num_nodes, options.seed)
-        elif val is not None:
-            val_sources = [open_dataset(val, "val_data")]
+        val_sources = self._open(val, "val_data")
+        test_sources = self._open(test, "The test set")
+        by_default = options.train_data is None and not self.text and options.val_split is None
         if options.val_split:
-            self.test = HeldOut(val_sources) if val_sources and not options.skip_test else None
+            # The validation data that the share replaces becomes test data. The user's own comes before a test set.
+            if options.val_data is not None or not test_sources:
+                test_sources = [] if options.skip_test else val_sources
             train, held_out = _split(train, options.val_split, options.seed)
             val_sources = [held_out]
-        options.check_needs(validates=val_sources is not None)
-        self.val = HeldOut(val_sources, options.val_size) if val_sources else None
+        elif by_default and not val_sources:
+            train, val_sources = _hold_out(train, max(num_nodes, int(options.subset or 0)))
+        self.val = HeldOut(val_sources, self._val_limit(val_sources)) if val_sources else None
+        self.test = HeldOut(test_sources) if test_sources else None
+        # Only whoever turns validation off is refused its options: not a run with nothing to spare, or a stored one.
+        excused = self.test is not None and bool(by_default or options.resume or options.replay)
+        options.check_needs(validates=bool(self.val) or excused, is_scored=bool(self.val or self.test))
 
         self.train: Any = _subset(train, options.subset, options.seed) if options.subset else train
         self.partition = self.class_counts = None
@@ -84,6 +103,25 @@ class Datasets:
             raise BadInputError(
                 "partition splits one indexable training set. Leave it out for a function or an iterable."
             )
+
+    def _open(self, data: Any, name: str) -> list[Shard | Iterable[Any]]:
+        """Opens held-out data: one source, a source for each node, or none."""
+        if is_function(data):
+            return _of_nodes(data, name, range(self.num_nodes), self.num_nodes, self.options.seed)
+        return [] if data is None else [open_dataset(data, name)]
+
+    def _val_limit(self, sources: list[Shard | Iterable[Any]]) -> int | None:
+        """Gives the number of samples that an evaluation is limited to, or None for all."""
+        given = self.options.val_size
+        if given is not None:
+            return None if given == "all" else given
+        sizes = [len(source) for source in sources if isinstance(source, Shard)]
+        if len(sizes) < len(sources):
+            return None  # An iterable's first samples would be no fair choice.
+        most = _MOST_EVALUATED_SAMPLES
+        if self.text:
+            most = min(most, math.ceil(_MOST_EVALUATED_TOKENS / self.text.input_shape[0]))
+        return most if sum(sizes) > most else None
 
     @property
     def shard_sizes(self) -> tuple[int, ...] | None:
@@ -114,10 +152,8 @@ class Datasets:
         )
 
     def warnings(self) -> Iterator[str]:
-        shard = self.val.sources[0] if self.val and not self.val.limit else None
-        tokens = len(shard) * self.text.input_shape[0] if self.text and isinstance(shard, Shard) else 0
-        if tokens > _MANY_VALIDATION_TOKENS:
-            yield f"Each evaluation reads {tokens:,} tokens. To make it quicker, set val_size."
+        if self.val is None and self.test and self.options.val_split is None and not self.text:
+            yield "No training sample can be spared for validation, so only the test set is scored, at the end."
 
     def check_tokens(self, model: nn.Module) -> None:
         if self.text:
@@ -239,6 +275,15 @@ def _of_nodes(function: Any, name: str, ids: range, num_nodes: int, seed: int) -
         seed_globals(seed, name, node)
         sources.append(open_dataset(function(node, num_nodes), f"The {name} of node {node}"))
     return sources
+
+
+def _hold_out(train: Shard, needed: int) -> tuple[Shard, list[Shard | Iterable[Any]]]:
+    """Splits off the default validation data, the same for every seed, as far as `needed` samples remain."""
+    count = min(len(train) // 10, _MOST_HELD_OUT, len(train) - needed)
+    if count < 1:
+        return train, []
+    held_out, rest = train.split(count, generator("validation"))
+    return rest, [held_out]
 
 
 def _split(train: Any, share: float, seed: int) -> tuple[Shard, Shard]:

@@ -37,6 +37,7 @@ class RunLength:
             "val_epochs": None,
             "warmup_steps": self.schedule.warmup_steps,
             "val_interval": self.val_interval if validates else None,
+            **({} if validates else {"val_at_start": False, "val_size": None}),
         }
 
     def evaluates_at(self, step: int) -> bool:
@@ -50,8 +51,9 @@ class RunLength:
         if self.max_steps > self.schedule.steps and self.schedule.extensions:
             end = end_of_part(self.max_steps - 1, self.schedule.steps, self.schedule.extensions)
             start = max(step for step in (self.schedule.steps, *self.schedule.extensions) if step < end)
+            verb = "was to end" if resumed else "ends"
             yield (
-                f"The schedule {'was to end' if resumed else 'ends'} at step {start:,}, and is extended to step {end:,}. "
+                f"The schedule {verb} at step {start:,}, and is extended to step {end:,}. "
                 f"A rate that would be 0 there follows a schedule of {end:,} steps."
             )
 

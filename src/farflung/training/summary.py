@@ -22,7 +22,6 @@ def summarise(
     ledger, evaluation = ctx.comm.ledger, metrics.evaluation
     given_up = {str(each): each for theirs in world.transport.share(engine.choices.fallbacks) for each in theirs}
     accuracy, loss = job.options.target_accuracy, job.options.target_loss
-    reached = metrics.highest_accuracy >= accuracy if accuracy else loss is not None and metrics.lowest_loss <= loss
     return {
         "format_version": FORMAT_VERSION,
         "steps": steps,
@@ -37,7 +36,7 @@ def summarise(
         **{key: evaluation[key] for key in evaluation if key.startswith("val_") and key != "val_by_node"},
         "val_samples": evaluation.get("val_samples", 0),
         **{f"best_{key}": metrics.best.get(key) for key in ("step", "val_loss", "val_accuracy")},
-        **({} if accuracy is None and loss is None else {"target_reached": reached}),
+        **({} if accuracy is None and loss is None else {"target_reached": _reaches_target(job, metrics, more)}),
         "preprocessing": job.datasets.preprocessing,
         "model_sizes": describe(job.datasets.sizes),
         **more,
@@ -57,3 +56,12 @@ def summarise(
         "engine": engine.describe() | {"fallbacks": list(given_up.values())},
         "versions": {"farflung": __version__, "torch": str(torch.__version__), "python": platform.python_version()},
     }
+
+
+def _reaches_target(job: Job, metrics: MetricsLog, results: dict[str, Any]) -> bool:
+    """Says whether any validation reached the target. A run without validation data is judged by its test score."""
+    accuracy = metrics.highest_accuracy if job.datasets.val else results.get("test_accuracy")
+    loss = metrics.lowest_loss if job.datasets.val else results.get("test_loss")
+    if job.options.target_accuracy:
+        return accuracy is not None and accuracy >= job.options.target_accuracy
+    return loss is not None and loss <= job.options.target_loss

@@ -5,15 +5,12 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-EDITION = 2
-
 
 @dataclasses.dataclass(frozen=True)
 class DataSource:
-    """A training and a test set, with the shape of one input and the class count that size a model.
+    """Training, test and validation sets, with the shape of one input and the class count that size a model.
 
     The classes of a text are its tokens, of which `highest_token` is the largest that occurs, with its place.
-    With `is_published`, `test` is the set that published results are measured on, and not one for validation.
     """
 
     train: Dataset[Any]
@@ -23,7 +20,7 @@ class DataSource:
     is_text: bool = False
     is_bytes: bool = False
     highest_token: tuple[int, str] = 0, ""
-    is_published: bool = False
+    val: Dataset[Any] | None = None
 
     def model_sizes(self) -> dict[str, Any]:
         if self.is_text:
@@ -42,8 +39,8 @@ class Needs:
         longest_context: the most tokens that it can take at once.
         vocab_size: how many tokens it knows.
         by_source: what a single folder holds is to be told apart as sources.
-        skip_test: a split that is named test is not to stand in for a validation split.
-        edition: the option of that name.
+        skip_test: the test set will not be scored, so it need not be read.
+        has_val_split: the run itself says how much to hold out, so a text that has a test split is to stay whole.
     """
 
     image_size: int | None = None
@@ -53,4 +50,4 @@ class Needs:
     vocab_size: int | None = None
     by_source: bool = False
     skip_test: bool = False
-    edition: int = EDITION
+    has_val_split: bool = False

@@ -15,7 +15,7 @@ from farflung.data.images.dataset import Framing, Images
 from farflung.errors import BadInputError
 
 _MOST_VALUES = 2**28
-_MOST_TEST_SAMPLES = 1000
+_MOST_VALIDATION_SAMPLES = 1000
 
 
 class FakeImages(Images):
@@ -55,5 +55,5 @@ def fake(
     def part(split: str, count: int) -> Dataset[Any]:
         return kind(split, shape, torch.randint(classes, (count,), generator=generator("fake labels", split)))
 
-    test_samples = min(-(-samples // 10), _MOST_TEST_SAMPLES)
-    return DataSource(part("train", samples), part("test", test_samples), shape, classes)
+    val = part("test", min(-(-samples // 10), _MOST_VALIDATION_SAMPLES))  # The word seeds its samples.
+    return DataSource(part("train", samples), None, shape, classes, val=val)

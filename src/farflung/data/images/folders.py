@@ -46,28 +46,44 @@ class ImageFiles(EncodedImages):
 
 
 def image_folder(data_dir: Path) -> DataSource:
-    """Images in train/CLASS/ and val/CLASS/ of a folder."""
+    """Images in train/CLASS/, val/CLASS/ and test/CLASS/ of a folder."""
     train = _classes(data_dir / "train")
     labels = {name: label for label, name in enumerate(train)}
-    held_out = next((data_dir / name for name in ("val", "validation", "valid") if (data_dir / name).exists()), None)
-    val = _classes(held_out) if held_out else None
-    for unknown in sorted((val or {}).keys() - labels.keys()):
-        raise BadInputError(f"{held_out} has the class {unknown}, but train/ has no images of it.")
     images = ImageFiles(data_dir / "train", train, labels)
-    return DataSource(
-        images, ImageFiles(held_out, val, labels) if held_out and val else None, images.shape, len(labels)
-    )
+    test = _test_set(data_dir / "test", labels)
+    return DataSource(images, test, images.shape, len(labels), val=_validation_set(data_dir, labels))
+
+
+def _validation_set(data_dir: Path, labels: dict[str, int]) -> ImageFiles | None:
+    root = next((data_dir / name for name in ("val", "validation", "valid") if (data_dir / name).exists()), None)
+    if root is None:
+        return None
+    classes = _classes(root)
+    for unknown in sorted(classes.keys() - labels.keys()):
+        raise BadInputError(f"{root} has the class {unknown}, but train/ has no images of it.")
+    return ImageFiles(root, classes, labels)
+
+
+def _test_set(root: Path, labels: dict[str, int]) -> ImageFiles | None:
+    """The images in `root`, if they are sorted into the training classes. Often a test folder has no labels."""
+    classes = _images_by_folder(root) if root.is_dir() else {}
+    return ImageFiles(root, classes, labels) if classes and classes.keys() <= labels.keys() else None
 
 
 def _classes(root: Path) -> dict[str, list[bytes]]:
-    """Each class that has images, with their paths below `root`."""
+    classes = _images_by_folder(root)
+    if not classes:
+        raise BadInputError(f"{root} has no class folders with images. {_LAYOUT}")
+    return classes
+
+
+def _images_by_folder(root: Path) -> dict[str, list[bytes]]:
+    """Each folder in `root` that has images, with their paths below `root`."""
     try:
         folders = [entry.name for entry in _entries(root) if entry.is_dir()]
         found = {_composed(name): list(_files(root, name, frozenset())) for name in folders}
     except OSError as error:
         raise BadInputError(f"Cannot read {error.filename}: {error.strerror}. {_LAYOUT}") from None
-    if not any(found.values()):
-        raise BadInputError(f"{root} has no class folders with images. {_LAYOUT}")
     return {name: files for name, files in found.items() if files}
 
 

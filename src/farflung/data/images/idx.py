@@ -119,7 +119,7 @@ def idx_source(files: list[Path], mean: float, std: float) -> DataSource:
             f"{test_images} holds {test_shape[1]}x{test_shape[2]} images, but {train_images} holds "
             f"{shape[1]}x{shape[2]}. Use files from the same data set."
         )
-    return DataSource(train, test, shape, NUM_CLASSES, is_published=True)
+    return DataSource(train, test, shape, NUM_CLASSES)
 
 
 def local_files(data_dir: Path, name_in_torchvision: str) -> list[Path]:

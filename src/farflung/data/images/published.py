@@ -98,7 +98,7 @@ def _cifar(kind: Any, data_dir: Path | None, mean: Levels, std: Levels) -> DataS
         ImageTensors(torch.from_numpy(part.data).permute(0, 3, 1, 2), torch.tensor(part.targets), mean, std)
         for part in parts
     )
-    return DataSource(train, test, train.shape, len(parts[0].classes), is_published=True)
+    return DataSource(train, test, train.shape, len(parts[0].classes))
 
 
 def _download(url: str, folder: str, md5: str) -> Path:

@@ -7,17 +7,25 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from farflung._util.choices import option_types
 from farflung.data.base.source import DataSource, Needs
-from farflung.data.text import cache, first_edition
-from farflung.data.text.documents import Document, Note, numbered, read_files, read_rows
-from farflung.data.text.files import by_source, by_split, files_at, kind_of, source_names, split_names
+from farflung.data.text import cache
+from farflung.data.text.documents import Document, Note, numbered, read_files, read_rows, read_verbatim
+from farflung.data.text.files import Splits, by_source, by_split, files_at, kind_of, source_names, split_names
 from farflung.data.text.token_files import TokenFile, TokenType
 from farflung.data.text.tokenizing import Tokenizer
 from farflung.data.text.windows import USUAL_HELD_OUT, ContextLength, HeldOutShare, Source, context_for, text_source
 from farflung.errors import BadInputError
+
+
+class _Files(NamedTuple):
+    """A source's files of each split."""
+
+    train: list[Path]
+    val: list[Path]
+    test: list[Path]
 
 
 def corpus(
@@ -29,13 +37,14 @@ def corpus(
     token_type: TokenType | None = None,
     train_split: str = "train",
     val_split: str | None = None,
+    verbatim: bool = False,
 ) -> DataSource:
     """Files, folders or globs of text, JSON Lines, Parquet or .bin tokens."""
     length = context_for(needs, context_length)
-    if needs.edition == 1:
-        if isinstance(data_dir, list) or text_column or token_type or val_split or train_split != "train":
-            raise BadInputError("Edition 1 reads one file as plain text. Leave out edition.")
-        return first_edition.text_source(str(data_dir), first_edition.of_file(data_dir), None, needs, length, held_out)
+    if verbatim and (text_column or token_type):
+        raise BadInputError(
+            "data.verbatim reads files as plain text, without columns or token types. Give one of them."
+        )
     found = _sources(data_dir if isinstance(data_dir, list) else [data_dir], train_split, val_split, needs)
     kinds = {kind_of(path) for splits in found.values() for paths in splits for path in paths}
     if text_column and not kinds & {"json", "parquet"}:
@@ -45,6 +54,9 @@ def corpus(
     tokenizer = Tokenizer(needs.tokenizer)
 
     def tokens_of(paths: Sequence[Path]) -> list[TokenFile]:
+        if verbatim and paths:
+            identity = [{"verbatim": True}, *map(cache.state_of, paths)]
+            return [cache.tokenized(identity, functools.partial(read_verbatim, paths), tokenizer)]
         files = []
         for are_tokens, group in itertools.groupby(paths, lambda path: kind_of(path) == "tokens"):
             if are_tokens:
@@ -54,14 +66,13 @@ def corpus(
                 files.append(cache.tokenized([text_column, *map(cache.state_of, some)], read, tokenizer))
         return files
 
-    sources = {name: Source(*map(tokens_of, splits)) for name, splits in found.items()}
-    return text_source(sources, tokenizer, needs, length, held_out)
+    sources = {name: Source(tokens_of(each.train), tokens_of(each.val)) for name, each in found.items() if each.train}
+    tests = {name: functools.partial(tokens_of, each.test) for name, each in found.items() if each.test}
+    return text_source(sources, tests, tokenizer, needs, length, held_out)
 
 
-def _sources(
-    locations: list[Path], train_split: str, val_split: str | None, needs: Needs
-) -> dict[str, tuple[list[Path], list[Path]]]:
-    """Each source's training and validation files."""
+def _sources(locations: list[Path], train_split: str, val_split: str | None, needs: Needs) -> dict[str, _Files]:
+    """Finds each source's files."""
     sources, places, look_inside = {}, list(map(files_at, locations)), needs.by_source
     root = Path(os.path.commonpath([path.parent for path in locations]))
     if len(listed := by_split(root, locations, train_split, val_split)) > 1:  # As in --data train.txt val.txt.
@@ -69,40 +80,52 @@ def _sources(
         look_inside |= len(listed.get(train_split, ())) > 1
     for name, location, (root, files) in zip(source_names(locations), locations, places, strict=True):
         splits = by_split(root, files, train_split, val_split)
-        train, val = (
-            splits.get(key or "", []) for key in split_names(str(location), [*splits], train_split, val_split, needs)
-        )
+        names = split_names(str(location), [*splits], train_split, val_split)
+        files_of = _Files(*(splits.get(split or "", []) for split in names))
         if len(locations) > 1 or not look_inside:
-            sources[name if len(locations) > 1 else str(location)] = train, val
+            sources[name if len(locations) > 1 else str(location)] = files_of
             continue
-        training, validation = by_source(root, train), by_source(root, val)
+        training, validation, testing = (by_source(root, paths) for paths in files_of)
         for other in validation.keys() - training.keys():
             raise BadInputError(
                 f"{validation[other][0]} validates none of the sources {', '.join(itertools.islice(training, 10))}. "
                 "Give each source its own validation files, or none, and then its end is held out."
             )
-        sources = {source: (paths, validation.get(source, [])) for source, paths in training.items()}
+        sources = {
+            source: _Files(training.get(source, []), validation.get(source, []), testing.get(source, []))
+            for source in training | testing
+        }
     return sources
 
 
-def from_rows(
+def from_splits(
     name: str,
-    splits: Sequence[tuple[Any, Callable[[], Iterable[Any]]]],
+    splits: Splits,
+    tokens_of: Callable[[str, Tokenizer], TokenFile],
     needs: Needs,
     length: int | None,
     held_out: float,
-    column: str | None,
 ) -> DataSource:
-    """`splits` has the training rows and perhaps the validation rows: what identifies them, and how to get them."""
-    length, tokenizer = context_for(needs, length), Tokenizer(needs.tokenizer)
+    """A corpus of one source. `tokens_of` reads the split of a name."""
+    length = context_for(needs, length)
+    tokenizer = Tokenizer(needs.tokenizer)
 
-    def read(rows: Callable[[], Iterable[Any]], note: Note) -> Iterable[Document]:
+    def read(split: str | None) -> list[TokenFile]:
+        return [] if split is None else [tokens_of(split, tokenizer)]
+
+    tests = {name: functools.partial(read, splits.test)} if splits.test else {}
+    return text_source({name: Source(read(splits.train), read(splits.val))}, tests, tokenizer, needs, length, held_out)
+
+
+def tokenized_rows(
+    name: str, identity: Any, rows: Callable[[], Iterable[Any]], column: str | None, tokenizer: Tokenizer
+) -> TokenFile:
+    """Tokenizes each row as a document. `identity` changes whenever the rows do."""
+
+    def read(note: Note) -> Iterable[Document]:
         return read_rows(numbered(rows(), name), name, column, note)
 
-    files = [
-        [cache.tokenized([identity, column], functools.partial(read, rows), tokenizer)] for identity, rows in splits
-    ]
-    return text_source({name: Source(*files)}, tokenizer, needs, length, held_out)
+    return cache.tokenized([identity, column], read, tokenizer)
 
 
 @functools.cache
@@ -117,15 +140,16 @@ def imported(name: str, function: Callable[..., Any]) -> Callable[..., DataSourc
         text_column: str | None = None,
         **options: Any,
     ) -> DataSource:
-        def rows(split: str | None) -> Iterable[Any]:
-            given = function(**options) if split is None else function(**options)[split]
+        def rows(split: str) -> Iterable[Any]:
+            given = function(**options)
+            given = given[split] if isinstance(given, Mapping) else given
             if isinstance(given, str | bytes) or not (isinstance(given, Iterable) or hasattr(given, "__len__")):
                 raise BadInputError(
                     f"{name} must give documents, such as a list of texts, not a {type(given).__name__}."
                 )
             return given if isinstance(given, Iterable) else map(given.__getitem__, range(len(given)))
 
-        def same_rows(split: str | None, digest: str) -> Iterable[Any]:
+        def same_rows(split: str, digest: str) -> Iterable[Any]:
             """Otherwise the cache would keep other tokens under that digest."""
             if _digest(rows(split), name, text_column) != digest:
                 raise BadInputError(
@@ -134,16 +158,14 @@ def imported(name: str, function: Callable[..., Any]) -> Callable[..., DataSourc
                 )
             return rows(split)
 
+        def tokens_of(split: str, tokenizer: Tokenizer) -> TokenFile:
+            digest = _digest(rows(split), name, text_column)
+            return tokenized_rows(name, digest, functools.partial(same_rows, split, digest), text_column, tokenizer)
+
         if isinstance(given := function(**options), Mapping) and "train" not in given:
             raise BadInputError(f"{name} gave a mapping without the split train. Give the documents as a list.")
-        names = (
-            [*filter(None, split_names(name, list(given), "train", None, needs))]
-            if isinstance(given, Mapping)
-            else [None]
-        )
-        digests = {split: _digest(rows(split), name, text_column) for split in names}
-        splits = [(digest, functools.partial(same_rows, split, digest)) for split, digest in digests.items()]
-        return from_rows(name, splits, needs, context_length, held_out, text_column)
+        splits = split_names(name, list(given) if isinstance(given, Mapping) else ["train"], "train", None)
+        return from_splits(name, splits, tokens_of, needs, context_length, held_out)
 
     ours = [each for each in inspect.signature(read).parameters.values() if each.kind is not each.VAR_KEYWORD]
     theirs = [each for each in inspect.signature(function).parameters.values() if not each.kind.name.startswith("VAR")]

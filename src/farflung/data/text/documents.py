@@ -29,7 +29,7 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class Document(NamedTuple):
-    """`content` is pieces of text, a chat's messages, or token ids. Ids that are `packed` are parted already."""
+    """`content` is pieces of text, a chat's messages, or token ids. What is `packed` is parted already."""
 
     kind: Kind
     content: Any
@@ -45,6 +45,13 @@ def read_files(paths: Iterable[Path], column: str | None, note: Note) -> Iterato
             yield from read_rows(_parquet_rows(path, column), str(path), column, note)
         else:
             yield Document("text", text_pieces(path, note), str(path))
+
+
+def read_verbatim(paths: Iterable[Path], note: Note) -> Iterator[Document]:
+    """Reads files of any kind as plain text, to which nothing is added."""
+    for path in paths:
+        # The user has asked for this, so a file that looks like a table needs no note.
+        yield Document("text", text_pieces(path, lambda message: None), str(path), packed=True)
 
 
 def numbered(rows: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:

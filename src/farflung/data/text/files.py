@@ -5,18 +5,26 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from farflung.data.base.source import Needs
 from farflung.errors import BadInputError
 
 Kind = Literal["text", "json", "parquet", "tokens"]
-VAL_SPLITS = ("validation", "valid", "val", "dev", "test")
+_VAL_SPLITS = ("validation", "valid", "val", "dev")
+HELD_OUT_SPLITS = (*_VAL_SPLITS, "test")
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 
 _KINDS: dict[str, Kind] = {".txt": "text", ".text": "text", ".md": "text", ".rst": "text", ".parquet": "parquet"}
 _KINDS |= {".jsonl": "json", ".ndjson": "json", ".json": "json", ".bin": "tokens"}
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_\w+|state|meta|metadata)\.(json|pkl)", re.I)
+
+
+class Splits(NamedTuple):
+    """The names of the splits that a run uses."""
+
+    train: str
+    val: str | None
+    test: str | None
 
 
 def _plain_name(path: Path) -> Path:
@@ -89,7 +97,7 @@ def by_split(root: Path, files: Sequence[Path], train: str, val: str | None) -> 
 
     Otherwise `unit-test.txt` is a document like any other, and only a name such as `val/` at the top counts.
     """
-    splits = list(dict.fromkeys([train, *([val] if val else []), *VAL_SPLITS, "eval"]))
+    splits = list(dict.fromkeys([train, *([val] if val else []), *HELD_OUT_SPLITS, "eval"]))
     relative = [path.relative_to(root) for path in files]
     named = [split_named_in(path, splits) for path in relative]
     if not all(named) or train not in named:
@@ -113,12 +121,13 @@ def _form(path: Path, split: str) -> str:
     return f"{before}*{re.sub(r'[-_0-9]+(of[-_0-9]+)?$', '', re.split('[/.]', after)[0])}"
 
 
-def split_names(name: str, splits: Sequence[str], train: str, val: str | None, needs: Needs) -> tuple[str, str | None]:
+def split_names(name: str, splits: Sequence[str], train: str, val: str | None) -> Splits:
+    """Gives each role its split. The one named test is for testing, unless the user gives it another role."""
     for option, split in (("train_split", train), ("val_split", val)):
         if split is not None and split not in splits:
             raise BadInputError(f"{name} has no split {split}. Set data.{option} to one of: {', '.join(splits)}.")
-    unfit = {train, "test"} if needs.skip_test else {train}
-    return train, val or next((split for split in VAL_SPLITS if split in splits and split not in unfit), None)
+    val = val or next((split for split in _VAL_SPLITS if split in splits and split != train), None)
+    return Splits(train, val, "test" if "test" in splits and "test" not in (train, val) else None)
 
 
 def by_source(root: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
@@ -126,7 +135,7 @@ def by_source(root: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
 
     The splits' own folders and names do not count, so `train/code.jsonl` and `code-val.jsonl` are both of `code`.
     """
-    words = "|".join(("train", "eval", *VAL_SPLITS))
+    words = "|".join(("train", "eval", *HELD_OUT_SPLITS))
     paths = [[part for part in path.relative_to(root).parts if not re.fullmatch(words, part, re.I)] for path in files]
     nested, sources = any(len(parts) > 1 for parts in paths), dict[str, list[Path]]()
     for parts, path in zip(paths, files, strict=True):

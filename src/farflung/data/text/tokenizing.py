@@ -147,6 +147,8 @@ class Tokenizer:
 
     def _separator(self, ending: NDArray[Any], document: Document, note: Note) -> NDArray[Any]:
         """Nothing follows a document that ends in the separator already."""
+        if document.packed and document.kind == "text":
+            return ending[:0]
         if self._end is not None:
             separator = [self._end]
             if document.packed and (ending == self._end).any():

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -93,32 +93,56 @@ def held_out_count(windows: int, share: float) -> int:
 
 
 def text_source(
-    sources: Mapping[str, Source], tokenizer: Tokenizer, needs: Needs, length: int, held_out: float
+    sources: Mapping[str, Source],
+    tests: Mapping[str, Callable[[], Sequence[TokenFile]]],
+    tokenizer: Tokenizer,
+    needs: Needs,
+    length: int,
+    held_out: float,
 ) -> DataSource:
-    """A source without a validation split has the share `held_out` at its end held out."""
-    if held_out != USUAL_HELD_OUT and all(source.val for source in sources.values()):
-        raise BadInputError("data.held_out does not apply, since the data has a validation split. Leave it out.")
-    train, val = {}, {}
+    """Cuts the sources into windows. One without a validation split has the share `held_out` at its end held out.
+
+    `tests` reads the test split of each source that has one.
+    """
+    whole = {name for name, source in sources.items() if source.val or (name in tests and needs.has_val_split)}
+    if held_out != USUAL_HELD_OUT and whole == sources.keys():
+        reason = (
+            "a validation split" if any(each.val for each in sources.values()) else "a test split, and val_split is set"
+        )
+        raise BadInputError(f"data.held_out does not apply, since the data has {reason}. Leave it out.")
+    train, val, test = {}, {}, {}
     for name, source in sources.items():
         label = name if len(sources) == 1 else f"The source {name}"
-        count = window_count(label, _count(source.train), length, 2 if held_out and not source.val else 1)
-        kept = count - (0 if source.val else held_out_count(count, held_out))
+        share = 0 if name in whole else held_out
+        count = window_count(label, _count(source.train), length, 2 if share else 1)
+        kept = count - held_out_count(count, share)
         train[name] = source.train, range(kept)
         if source.val:
-            val[name] = (
-                source.val,
-                range(window_count(f"The validation split of {name}", _count(source.val), length, 1)),
-            )
-        elif held_out:
+            val[name] = _all_windows(f"The validation split of {name}", source.val, length)
+        elif share:
             val[name] = source.train, range(kept, count)
-    files = [file for source in sources.values() for file in (*source.train, *source.val) if file.count]
+    if not needs.skip_test:
+        test = {name: _all_windows(f"The test split of {name}", read(), length) for name, read in tests.items()}
+    files = [file for part in (train, val, test) for some, _ in part.values() for file in some if file.count]
     if len(are_bytes := {file.dtype == "uint8" for file in files}) > 1:
         raise mixed_error(files[-1].place)
     highest, is_bytes = highest_of(files), are_bytes.pop()
     require_known(*highest, min(tokenizer.size or MOST_TOKENS, needs.vocab_size or MOST_TOKENS))
     vocabulary = 256 if is_bytes else tokenizer.size or highest[0] + 1
-    test = TokenWindows(val, length) if val else None
-    return DataSource(TokenWindows(train, length), test, (length,), vocabulary, True, is_bytes, highest)
+    return DataSource(
+        TokenWindows(train, length),
+        TokenWindows(test, length) if test else None,
+        (length,),
+        vocabulary,
+        is_text=True,
+        is_bytes=is_bytes,
+        highest_token=highest,
+        val=TokenWindows(val, length) if val else None,
+    )
+
+
+def _all_windows(name: str, files: Sequence[TokenFile], length: int) -> tuple[Sequence[TokenFile], range]:
+    return files, range(window_count(name, _count(files), length, 1))
 
 
 def _count(files: Sequence[TokenFile]) -> int:

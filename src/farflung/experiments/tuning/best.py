@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from farflung.config.options import OPTIONS, Options
+from farflung.config.options import OPTIONS
 from farflung.config.recipes import read_recipe
 from farflung.experiments.tuning.search import Search
 from farflung.runfolder.folder import CONFIG, RunFolder
@@ -29,7 +29,7 @@ def recipe_of(search: Search, trial: Trial, out: Path) -> dict[str, Any]:
         *(f"strategy.{key}" for key, v in default_options(make_strategy(options.strategy)).items() if v is None),
     }
     kept = {key: value for key, value in recorded.items() if key not in usual or value != usual[key]}
-    return {key: value for key, value in kept.items() if value is not None or key not in unset} | _validation(options)
+    return {key: value for key, value in kept.items() if value is not None or key not in unset}
 
 
 def keywords_of(search: Search, trial: Trial) -> dict[str, Any]:
@@ -37,9 +37,4 @@ def keywords_of(search: Search, trial: Trial) -> dict[str, Any]:
     options = search.space.variant_with(trial.values).options
     names = {key.partition(".")[0] for key in (*trial.values, *search.variant.apart)}
     ours = {name: getattr(options, name) for name in OPTIONS if name in names}
-    return ours | {"strategy": make_strategy(options.strategy)} | _validation(options)
-
-
-def _validation(options: Options) -> dict[str, Any]:
-    """Otherwise a split that is named test would take the place of the held-out end of a text."""
-    return {} if options.val_split or options.val_data is not None else {"skip_test": True}
+    return ours | {"strategy": make_strategy(options.strategy)}

@@ -43,10 +43,8 @@ class Search:
         options = for_its_folder(variant, out / variant.folder_name).replace(skip_test=True)
         job = Job(options, time.time())
         if job.datasets.val is None:
-            raise BadInputError(
-                "tune needs validation data, and never uses a test set for that. "
-                "Set val_split, such as to 0.1, or pass val_data."
-            )
+            raise BadInputError("tune needs validation data. Set val_split, such as to 0.1, or pass val_data.")
+        self._val_size = options.val_size
         if self._saving and job.num_nodes == 1:
             raise BadInputError("One node sends nothing, so saving has no meaning. Raise num_nodes, or leave it out.")
         self._steps = job.length().max_steps
@@ -59,6 +57,8 @@ class Search:
     def take_up(self, log: SearchLog) -> None:
         """The ranges may have changed. Trials outside of them stay, unless they have not begun."""
         before, now = log.facts, self.log.facts
+        if self._val_size is None and "val_size" not in before:  # Its trials were evaluated on all samples.
+            self._val_size = "all" if now.pop("val_size", None) else None
         for key in sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key)):
             raise BadInputError(
                 f"{self._out} holds a search for {self.label} in which {key} was {before.get(key, 'not set')}, and now "
@@ -87,7 +87,7 @@ class Search:
     def variant_of(self, trial: Trial) -> Variant:
         """It is evaluated often enough for the referee, and measures nothing that a search has no use for."""
         variant, steps = self.space.variant_with(trial.values), self._steps
-        usual = {"val_nodes": 0, "diagnostics_interval": steps}
+        usual = {"val_nodes": 0, "diagnostics_interval": steps, "val_size": self._val_size}
         usual |= {} if variant.options.val_epochs else {"val_interval": max(1, steps // (20 if self.target else 10))}
         options = variant.options.replace(**usual | vars(variant.options) | {"skip_test": True, "val_at_start": True})
         return dataclasses.replace(
@@ -159,6 +159,7 @@ class Search:
         facts |= {"saving": self._saving, "the target": self.target, "the choice of options": sorted(self.space.axes)}
         facts |= {"the network": job.pricing.links(job.num_nodes).fingerprint, "step_time": job.pricing.step_seconds()}
         assert job.datasets.val
+        facts["val_size"] = job.datasets.val.limit
         train = job.datasets.own_sources(range(job.num_nodes))
         for name, sources in {"training": train, "validation": job.datasets.val.sources}.items():
             facts[f"the fingerprint of the {name} data"] = joined(fingerprints(sources))

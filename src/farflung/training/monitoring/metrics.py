@@ -18,6 +18,7 @@ from farflung.comm.world import World
 from farflung.config.options import Options
 from farflung.engine.default_loss import shifts_labels
 from farflung.nodes.nodes import Nodes
+from farflung.runfolder.migrations.metrics import completed_journal
 from farflung.training.monitoring.means import Means
 
 _UNSTEADY_STEPS = 2  # The engine watches the first step, and sets up its fast paths in the second.
@@ -134,11 +135,18 @@ class MetricsLog:
         self.evaluation = {"step": step, **metrics}
         self._note_records(metrics)
         is_text = "val_perplexity" in metrics or "tokens" in self.latest
-        by_loss = self._options.edition > 1 and (is_text or self._options.target_loss is not None)
+        by_loss = is_text or self._options.target_loss is not None
         improved = _score(metrics, by_loss) > _score(self.best, by_loss)
         if improved:
             self.best = self.evaluation
         return improved
+
+    def forget_evaluations(self) -> None:
+        """Drops the loaded evaluations, for a run that goes on without the data that they were made on."""
+        self.evaluation = {}
+        self.best = {}
+        self.lowest_loss = math.inf
+        self.highest_accuracy = 0.0
 
     def _note_records(self, metrics: dict[str, Any]) -> None:
         self.lowest_loss = min(self.lowest_loss, -_score(metrics, by_loss=True))
@@ -157,14 +165,14 @@ class MetricsLog:
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        labels_are_tokens = self._options.loss is None and shifts_labels(self._nodes.modules[0])
+        saved = completed_journal(saved, labels_are_tokens)
         self.timing = Timing(**saved["timing"])
         self.latest, self.evaluation, self.best = saved["latest"], saved["evaluation"], saved["best"]
-        self._window_means = Means(saved.get("means", {}))
-        self._note_records(saved.get("records", self.best))
-        # Format 1 has no tokens. A causal model's default loss counts just those, and for any other they are unknown.
-        counted = self._options.loss is None and shifts_labels(self._nodes.modules[0])
-        sums = (saved.get(key, [0.0] * 3) for key in ("window", "lifetime"))
-        self._window, self._lifetime = (np.array([*each, each[1] if counted else np.nan][:4]) for each in sums)
+        self._window_means = Means(saved["means"])
+        self._note_records(saved["records"])
+        self._window = np.array(saved["window"])
+        self._lifetime = np.array(saved["lifetime"])
 
     def log(self, step: int, lr: float | None, extra: dict[str, Any], period: int | None = None) -> None:
         """Starts a row. It is written when the next one starts, so that logging is no barrier between hosts."""

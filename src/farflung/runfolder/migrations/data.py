@@ -1,0 +1,53 @@
+"""How the first two releases read, split and evaluated data, as explicit values of today's options.
+
+The settings are flat, by dotted name. Their values may be typed, as in a manifest, or text, as in a recipe.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from farflung._util.choices import PYTHON_OBJECT
+from farflung._util.validation import literal
+
+_TEXT_CHECKSUM = "the checksum of the training text or file names"
+_FINGERPRINT = "the fingerprint of the {} data"
+
+
+def pin_first_release(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Pins what only the first release did: it added no end-of-text tokens, and matched no labels by name."""
+    return {**settings, "data.verbatim": True} if _is_text_or_table(settings) else dict(settings)
+
+
+def pin_both_releases(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Pins what both releases did: they held out nothing beside a test set, and evaluated on all samples."""
+    pinned = dict(settings)
+    validated = literal(settings.get("val_interval")) is not None
+    # A run that validated without its test set had true validation data, and today's default gives it the same.
+    had_true_validation = validated and literal(settings.get("skip_test"))
+    if literal(settings.get("val_split")) is None and not had_true_validation:
+        pinned["val_split"] = 0.0
+    if literal(settings.get("val_size")) is None and validated:
+        pinned["val_size"] = "all"
+    return pinned
+
+
+def comparable_facts(facts: Mapping[str, Any], settings: Mapping[str, Any], first_release: bool) -> dict[str, Any]:
+    """Gives a manifest's facts without those that today's readers work out in another way.
+
+    None is renamed. A test set that stood in for validation data has left its fingerprint under that name, but the
+    run now has no validation data to compare it with.
+    """
+    # Under val_split, a validation split was the test set even where the data had one of its own.
+    dropped = {_FINGERPRINT.format("test")}
+    if _is_text_or_table(settings) and _TEXT_CHECKSUM in facts:
+        # One source's test split may have been mixed with another's validation data.
+        dropped.add(_FINGERPRINT.format("validation"))
+        if first_release:  # It summed the windows in memory. Their number is still compared.
+            dropped |= {_TEXT_CHECKSUM, _FINGERPRINT.format("training")}
+    return {key: value for key, value in facts.items() if key not in dropped}
+
+
+def _is_text_or_table(settings: Mapping[str, Any]) -> bool:
+    data = str(settings.get("data"))
+    is_on_the_hub = "/" in data and not data.startswith(PYTHON_OBJECT)
+    return data in ("text", "parquet") or is_on_the_hub
