@@ -318,3 +318,10 @@ def test_a_stored_recipe_of_format_1_gives_the_same_run(stored, recipe):
     assert yaml.safe_load(Path(recipe).read_text())["format_version"] == 1
     command(f"train --config {recipe} --max-steps 12 --out again")
     assert_same(weights("again"), stored, 1e-9)
+
+
+def test_a_run_that_goes_on_without_validation_has_no_best_checkpoint(workdir, capsys):
+    assert run("run", val_data=points(8), max_steps=7, schedule_steps=20).summary["best_step"] == 7
+    summary = run("run", resume=True).summary
+    assert (summary["best_step"], summary["val_loss"]) == (None, None)
+    assert "without validation" in capsys.readouterr().err

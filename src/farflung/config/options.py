@@ -70,7 +70,7 @@ DEFAULT_LOSS = Need("loss", "applies to the default loss. Smooth the labels in y
 NO_TEXT = Need("is_text", "does not apply to text. There the model computes its own loss.", operator.not_)
 TEXT = Need("is_text", "is for text. It does not apply to {data}, so leave it out.")
 VALIDATES = Need("validates", "needs validation data. Pass val_data, or set val_split above 0.")
-SCORED = Need("is_scored", "needs validation or test data. Pass val_data, or set val_split above 0.")
+SCORED = Need("is_scored", "needs validation data, or a test set. Pass val_data, or set val_split above 0.")
 LOGGER = Need("tensorboard or wandb", "needs {subjects}. Turn one on, or name the folder with out.")
 WANDB = Need("wandb", "applies to Weights & Biases. Set wandb to online or offline.")
 

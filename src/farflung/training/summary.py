@@ -64,4 +64,5 @@ def _reaches_target(job: Job, metrics: MetricsLog, results: dict[str, Any]) -> b
     loss = metrics.lowest_loss if job.datasets.val else results.get("test_loss")
     if job.options.target_accuracy:
         return accuracy is not None and accuracy >= job.options.target_accuracy
+    assert job.options.target_loss is not None
     return loss is not None and loss <= job.options.target_loss

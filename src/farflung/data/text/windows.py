@@ -80,10 +80,10 @@ def context_for(needs: Needs, length: int | None) -> int:
     return length
 
 
-def window_count(name: str, tokens: int, length: int, least: int) -> int:
+def window_count(name: str, tokens: int, length: int, least: int, remedy: str = "Add text") -> int:
     if tokens < least * length:
         raise BadInputError(
-            f"{name} has {tokens:,} tokens, but needs {least * length:,}. Add text, or lower data.context_length."
+            f"{name} has {tokens:,} tokens, but needs {least * length:,}. {remedy}, or lower data.context_length."
         )
     return tokens // length
 
@@ -118,11 +118,12 @@ def text_source(
         kept = count - held_out_count(count, share)
         train[name] = source.train, range(kept)
         if source.val:
-            val[name] = _all_windows(f"The validation split of {name}", source.val, length)
+            val[name] = _all_windows(f"The validation split of {name}", source.val, length, "Add text")
         elif share:
             val[name] = source.train, range(kept, count)
     if not needs.skip_test:
-        test = {name: _all_windows(f"The test split of {name}", read(), length) for name, read in tests.items()}
+        for name, read in tests.items():
+            test[name] = _all_windows(f"The test split of {name}", read(), length, "Set skip_test")
     files = [file for part in (train, val, test) for some, _ in part.values() for file in some if file.count]
     if len(are_bytes := {file.dtype == "uint8" for file in files}) > 1:
         raise mixed_error(files[-1].place)
@@ -141,8 +142,8 @@ def text_source(
     )
 
 
-def _all_windows(name: str, files: Sequence[TokenFile], length: int) -> tuple[Sequence[TokenFile], range]:
-    return files, range(window_count(name, _count(files), length, 1))
+def _all_windows(name: str, files: Sequence[TokenFile], length: int, remedy: str) -> tuple[Sequence[TokenFile], range]:
+    return files, range(window_count(name, _count(files), length, 1, remedy))
 
 
 def _count(files: Sequence[TokenFile]) -> int:

@@ -11,6 +11,8 @@ from farflung._util.validation import literal
 
 _TEXT_CHECKSUM = "the checksum of the training text or file names"
 _FINGERPRINT = "the fingerprint of the {} data"
+_WITH_ONLY_A_TEST_SET = ("fashion-mnist-sample", "fashion-mnist", "mnist", "cifar10", "cifar100")
+_FOR_VALIDATION_ONLY = ("val_interval", "val_epochs", "val_at_start", "val_size")
 
 
 def pin_first_release(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,13 +24,22 @@ def pin_both_releases(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Pins what both releases did: they held out nothing beside a test set, and evaluated on all samples."""
     pinned = dict(settings)
     validated = literal(settings.get("val_interval")) is not None
+    # A search's best.yaml records no interval, but every search validated.
+    from_a_search = "val_interval" not in settings and _is_text_or_table(settings)
     # A run that validated without its test set had true validation data, and today's default gives it the same.
-    had_true_validation = validated and literal(settings.get("skip_test"))
+    had_true_validation = (validated or from_a_search) and literal(settings.get("skip_test"))
     if literal(settings.get("val_split")) is None and not had_true_validation:
         pinned["val_split"] = 0.0
     if literal(settings.get("val_size")) is None and validated:
         pinned["val_size"] = "all"
     return pinned
+
+
+def as_recipe(pinned: Mapping[str, Any]) -> dict[str, Any]:
+    """Fits pinned settings for a new run, which is refused the options of a validation that it does not have."""
+    data = literal(pinned.get("data")) or _WITH_ONLY_A_TEST_SET[0]
+    has_validation = data not in _WITH_ONLY_A_TEST_SET or literal(pinned.get("val_split")) != 0
+    return {key: value for key, value in pinned.items() if has_validation or key not in _FOR_VALIDATION_ONLY}
 
 
 def comparable_facts(facts: Mapping[str, Any], settings: Mapping[str, Any], first_release: bool) -> dict[str, Any]:
