@@ -69,8 +69,6 @@ def _replay(typed: dict[str, Any], started: float) -> bool | None:
         print(f"{run} has not finished. The replay ends with its last round, at step {log.step:,}.", file=sys.stderr)
         theirs |= {"max_steps": log.step}
     options = make_options(theirs | {"out": str(_new_folder())} | typed | {"replay": str(run)}, run / CONFIG)
-    if (length := stored.get("max_steps")) and options.max_steps != length and not options.schedule_steps:
-        options = options.replace(schedule_steps=length)
     return run_to_end(options, started).summary.get("target_reached")
 
 

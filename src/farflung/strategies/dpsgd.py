@@ -47,6 +47,6 @@ class ClosingRounds(Stage):
         self.last_step = ctx.plan.require_schedule_steps("closing_rounds") if self.count else None
 
     def __call__(self, ctx: Context) -> None:
-        if ctx.step == self.last_step:
+        if ctx.step in (self.last_step, *ctx.plan.schedule_extensions):
             for extra in range(1, self.count + 1):
                 self.mix.mix_(ctx, ctx.params, ctx.step + extra)

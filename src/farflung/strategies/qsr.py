@@ -6,6 +6,7 @@ import torch
 
 from farflung._util.validation import Count, CountOrZero, NonNegative, Positive
 from farflung.errors import BadInputError
+from farflung.optim.schedules import end_of_part
 from farflung.strategies.core import Context, Stage, Strategy
 from farflung.strategies.core.search_space import CODECS, Range, SearchSpace
 from farflung.strategies.parts.averaging import Average, average_
@@ -19,8 +20,8 @@ class QSR(Strategy):
 
         H = max(h, floor((alpha / lr) ** power)), with the rate of the round's first step
 
-    The last round is cut to end with the schedule. Gu et al. 2024, "A Quadratic Synchronization Rule for
-    Distributed Deep Learning", arXiv:2310.14423.
+    The last round is cut to end with the schedule, or its extension. Gu et al. 2024, "A Quadratic
+    Synchronization Rule for Distributed Deep Learning", arXiv:2310.14423.
 
     Args:
         alpha: the growth coefficient. At 0, every round has the warm-up's length.
@@ -81,7 +82,8 @@ class GrowingRounds(Stage):
     def __call__(self, ctx: Context) -> None:
         current, done = self.shared, ctx.step - 1
         if done == current.last_step:
-            current.length = self.rule.round_length(done, ctx.lr, ctx.plan.warmup_steps, self.total_steps)
+            end = end_of_part(done, self.total_steps, ctx.plan.schedule_extensions)
+            current.length = self.rule.round_length(done, ctx.lr, ctx.plan.warmup_steps, end)
             current.number, current.last_step = current.number + 1, done + current.length
         ctx.period = current.length
 

@@ -22,7 +22,7 @@ from farflung.version import __version__
 FINGERPRINT = "the fingerprint of"
 BASE_CHECKSUM = "the checksum of the model under the adapters"
 _MODEL = "the model's"
-_SHAPE_THE_TRAINING = {"max_steps", "schedule_steps", "micro_batch_size"}
+_SHAPE_THE_TRAINING = {"max_steps", "schedule_steps", "schedule_extensions", "micro_batch_size"}
 
 
 def require_hosts_agree(transport: Transport, facts: Mapping[str, Any]) -> None:

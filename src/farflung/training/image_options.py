@@ -31,14 +31,15 @@ def present(
     if options.init_from and isinstance(options.normalize, list):
         channels = max([channels, *(len(part) for part in options.normalize if isinstance(part, list))])
     mean, std = _levels(options.normalize, channels) or needs.normalization or (own.mean, own.std)
-    parts: list[Any] = [source.train, source.test]
+    parts: list[Any] = [source.train, source.test, source.val]
     parts = [part and part.presented(Framing(side, margin), channels, mean, std) for part in parts]
     shape, skipped = parts[0].shape, None
     augmentation = _augmentation(options, source.num_classes)
     if options.skip_bad_images:
         parts = [part and Subset(part, part.readable()) for part in parts]
         skipped = sum(len(part.dataset) - len(part) for part in parts if part)
-    return dataclasses.replace(source, train=parts[0], test=parts[1], input_shape=shape), augmentation, skipped
+    presented = dataclasses.replace(source, train=parts[0], test=parts[1], val=parts[2], input_shape=shape)
+    return presented, augmentation, skipped
 
 
 def preprocessing_of(source: DataSource, needs: Needs) -> dict[str, Any] | None:

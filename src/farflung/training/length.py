@@ -62,7 +62,7 @@ class RunLength:
         if options.outage_probability or options.outages:
             outages = Outages(options.outage_probability or 0, options.outages or {}, options.seed)
         lengths = self.schedule.steps, self.schedule.warmup_steps, self.steps_per_epoch
-        return RunSettings(options.seed, options.clip_norm, *lengths, shard_sizes, outages)
+        return RunSettings(options.seed, options.clip_norm, *lengths, shard_sizes, outages, self.schedule.extensions)
 
 
 def run_length(

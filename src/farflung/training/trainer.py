@@ -312,6 +312,8 @@ class Trainer:
         if found:
             self.load_state_dict(found.state_dict(ids, world.device))
             self._frozen.take_up(found)
+            if self.job.datasets.val is None:
+                self.monitor.metrics.forget_evaluations()
         world.on_all_ranks(lambda: folder.rewind(self.steps_done))
 
     def _begin(self) -> None:

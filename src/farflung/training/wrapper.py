@@ -64,7 +64,15 @@ def wrap(
     options = Options(**given, nodes=node)
     if (join is None) != (node is None) or (join is None) != (num_nodes is None) or (bind and not join):
         raise BadInputError("A live run needs join, node and num_nodes. Give all three, or none of them and no bind.")
-    plan = RunSettings(options.seed, options.clip_norm, options.schedule_steps, options.warmup_steps or 0)
+    # The loop's length is unknown, so a schedule that it outlasts is extended to twice its length, again and again.
+    extensions = tuple(options.schedule_steps * 2**times for times in range(1, 41)) if options.schedule_steps else ()
+    plan = RunSettings(
+        options.seed,
+        options.clip_norm,
+        options.schedule_steps,
+        options.warmup_steps or 0,
+        schedule_extensions=extensions,
+    )
     strategy = make_strategy(options.strategy)
     if isinstance(strategy, AsyncStrategy):
         raise BadInputError("An asynchronous strategy decides when nodes step, but here your loop does. Use train.")

@@ -51,6 +51,7 @@ class RunSettings:
     steps_per_epoch: int | None = None
     shard_sizes: tuple[int, ...] | None = None
     outages: Outages | None = None
+    schedule_extensions: tuple[int, ...] = ()
 
     def require_schedule_steps(self, needed_by: str) -> int:
         if self.schedule_steps is None:

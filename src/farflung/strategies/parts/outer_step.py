@@ -55,7 +55,8 @@ class OuterOptimizer:
         self._schedule: Callable[[int], float] | None = None
         if step.schedule:
             steps = ctx.plan.require_schedule_steps("outer_schedule")
-            (schedule := make_schedule(step.schedule, steps, 0, ctx.plan.steps_per_epoch))(0)
+            schedule = make_schedule(step.schedule, steps, 0, ctx.plan.steps_per_epoch, ctx.plan.schedule_extensions)
+            schedule(0)  # A bad one fails now, and not at the first sync.
             self._schedule = schedule
 
     def step(self, gradient: Tensor, fragment: Fragment, done: int, row: int = 0) -> None:
