@@ -212,7 +212,6 @@ class Tabled(nn.Linear):
         return super().forward(inputs + (self.table if self.adds else self.table.cos().to(inputs.dtype)))
 
 
-@pytest.mark.filterwarnings("ignore:At the rate")
 @pytest.mark.parametrize(("adds", "dtype"), [(False, torch.float32), (True, torch.bfloat16)])
 def test_dtype_spares_complex_numbers_and_the_computed_tables_that_it_can(adds, dtype):
     model = train(Tabled(adds), points(32), dtype="bfloat16").model
@@ -224,15 +223,6 @@ def test_dtype_spares_complex_numbers_and_the_computed_tables_that_it_can(adds, 
 def test_complex_weights_are_refused(dtype):
     with pytest.raises(farflung.BadInputError, match="weight is complex"):
         train(nn.Linear(6, 3, dtype=torch.complex64), points(32), dtype=dtype)
-
-
-@pytest.mark.parametrize("strategy", ["diloco", "demo"])
-def test_updates_that_round_away_are_warned_of(strategy, recwarn):
-    run = partial(train, nn.Sequential(nn.LayerNorm(6), perceptron()), points(32), dtype="bfloat16", strategy=strategy)
-    run(lr=0.05)
-    assert not recwarn
-    with pytest.warns(UserWarning, match="0.weight round away in bfloat16"):
-        run(lr=1e-3)
 
 
 class OwnSpectralNorm(nn.Module):

@@ -29,15 +29,13 @@ def pays_off(nodes: Nodes, threads: int, samples: int, feature_map: int) -> bool
     known = all(isinstance(layer, nn.Linear | nn.LayerNorm | nn.Conv2d) for layer in layers)
     enough = len(nodes) >= 2 * (threads if is_convolutional(model) else min(threads, 2))
     small = max(size, feature_map) <= 2**19 and size * samples <= 2**25
-    return known and enough and small and not nodes.narrow and next(model.buffers(), None) is None
+    return known and enough and small and next(model.buffers(), None) is None
 
 
 def group_on_a_device(nodes: Nodes, pass_bytes: int, count: int | None = None) -> int:
     """As many of `count` nodes as fit in a share of its memory. Going by what is free, runs would not repeat."""
-    if (
-        nodes.narrow
-        or not has_own_memory(nodes.params.device)
-        or any(isinstance(each, nn.RNNBase) for each in nodes.modules[0].modules())
+    if not has_own_memory(nodes.params.device) or any(
+        isinstance(each, nn.RNNBase) for each in nodes.modules[0].modules()
     ):
         return 1
     room = total_memory(nodes.params.device) // _SHARE_OF_A_DEVICE
@@ -76,7 +74,7 @@ class _Group:
         self._grads = nodes.grads[self._index]
         self._grad_views = nodes.layout.views(self._grads)
         self._objective = _Objective(nodes.modules[rows[0]], node_pass.loss)
-        stacked = nodes.layout.views(nodes.params.expand(len(nodes), -1)[self._index])
+        stacked = [each.expand(len(nodes.modules), *each.shape[1:])[self._index] for each in nodes.stacked]
         self._leaves = [view.data.requires_grad_() for view in stacked]
         self._buffers = [list(nodes.modules[row].buffers()) for row in rows]
         tensors = [*nodes.parameters[rows[0]], *self._buffers[0]]

@@ -41,11 +41,13 @@ class Check:
         self._nodes, self._eps, self.writes_weights = nodes, torch.finfo(precision).eps, False
         self._expected: dict[int, _Outcome] = {}
         self._noise: dict[int, dict[str, float]] = {}
+        nodes.take_narrow()
         for row in checked_rows(nodes.rows, step):
             weights = nodes.weights(row).clone()
             try:
                 plain = self._outcome(row, run(row), 0)
                 self._expected[row] = _Outcome(*({k: v.clone() for k, v in part.items()} for part in plain))
+                nodes.take_narrow()
                 self.writes_weights |= not torch.equal(nodes.weights(row), weights)
                 shake, moves = weights * self._shakes(weights, step), []
                 for sign in (1, -1):

@@ -213,6 +213,7 @@ class Engine:
             state.restore()
         if weights is not None:
             nodes.params.copy_(weights)
+            nodes.round_narrow()
         if problem:
             self._give_up(self._paths_in_use()[:1], step, problem)
         else:

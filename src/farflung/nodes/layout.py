@@ -15,7 +15,9 @@ from farflung.nodes.modules import trainable
 class FlatLayout:
     """Tensors lie one after another, each in row-major order whatever format the kernels prefer.
 
-    A row has the type that holds the values of all of them.
+    Attributes:
+        dtype: the type that holds the values of all of them.
+        row_dtype: the type of a row. It is at least float32, since 16 bits would round small updates away.
     """
 
     def __init__(self, module: nn.Module, names: Collection[str] = ()) -> None:
@@ -24,11 +26,17 @@ class FlatLayout:
         parameters = {name: named[name] for name in named if name in names} if names else trainable(module)
         self.dtypes = [parameter.dtype for parameter in parameters.values()]
         self.dtype = functools.reduce(torch.promote_types, self.dtypes)
+        self.row_dtype = torch.promote_types(self.dtype, torch.float32)
         self.names = list(parameters)
         self.shapes = [parameter.shape for parameter in parameters.values()]
         ends = [0, *itertools.accumulate(shape.numel() for shape in self.shapes)]
         self.spans = [slice(start, stop) for start, stop in itertools.pairwise(ends)]
         self.size = ends[-1]
+
+    @property
+    def is_widened(self) -> bool:
+        """Whether a row has a wider type than any of its tensors."""
+        return self.row_dtype != self.dtype
 
     def parameters_of(self, module: nn.Module) -> dict[str, nn.Parameter]:
         named = dict(module.named_parameters())

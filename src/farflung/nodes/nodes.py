@@ -31,8 +31,9 @@ class Nodes:
         due: if only some nodes take the next step, their rising rows, each with the number that the step has for it.
         idle: the rows whose steps count for nothing, as if they had no labels.
         readback: brings such values to the host, in time for the next step that is logged.
-        narrow: by index, the tensors whose type is narrower than the rows': their part of `params`, and the
-            rounded copy of it that the modules view.
+        stacked: each tensor as the modules view it, with a leading axis like that of `params`.
+        narrow: by index, the tensors whose type is narrower than the rows': their part of `params`, in which
+            updates add up, and the rounded copy of it that the modules view.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class Nodes:
         self.idle: Sequence[int] = ()
         self.due: Mapping[int, int] | None = None
         self.layout = FlatLayout(model, names)
-        start = self.layout.flatten(list(self.layout.parameters_of(model).values()))
+        start = self.layout.flatten(list(self.layout.parameters_of(model).values())).to(self.layout.row_dtype)
         size, self.compiled, aligned = self.layout.size, compiled, compiled and not start.is_cpu
         self.params = start.new_empty(1 if identical else len(ids), size + aligned * (-size % _ALIGNMENT))
         self.params = self.params[:, :size] if aligned else self.params
@@ -73,6 +74,7 @@ class Nodes:
         self._grad_views = [self.layout.views(row) for row in self.grads]
         wide = self.layout.views(self.params)
         own = [_as_type(view, dtype, aligned) for view, dtype in zip(wide, self.layout.dtypes, strict=True)]
+        self.stacked = own
         self.narrow = {index: (view, own[index]) for index, view in enumerate(wide) if own[index] is not view}
         for row, parameters in enumerate(self.parameters):
             for parameter, stacked in zip(parameters, own, strict=True):
@@ -119,13 +121,18 @@ class Nodes:
             parameter.grad = None
 
     def take_narrow(self) -> None:
-        """Brings `params` up to date with the narrow tensors, which a forward pass or a load may have changed."""
+        """Takes into `params` the entries of narrow tensors that a forward pass or a load has changed.
+
+        All other entries keep the digits that rounding has cut off.
+        """
         for wide, rounded in self.narrow.values():
-            wide.copy_(rounded)
+            is_unchanged = wide.to(rounded.dtype) == rounded
+            wide.copy_(torch.where(is_unchanged, wide, rounded))
 
     def round_narrow(self, rows: int | slice = slice(None)) -> None:
+        """Shows the modules what has changed in `params`."""
         for wide, rounded in self.narrow.values():
-            wide[rows].copy_(rounded[rows].copy_(wide[rows]))
+            rounded[rows].copy_(wide[rows])
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
@@ -151,8 +158,14 @@ class Nodes:
                 )
 
     def export_weights(self, row: int, wanted: bool) -> dict[str, Any]:
-        """A sharded node's devices join their parts, for those of them that have `wanted` set."""
-        return self.placement.whole_weights(self.layout.parameters_of(self.modules[row]), wanted)
+        """Gives a node's trainable tensors, unrounded and by name.
+
+        A sharded node's devices join their parts, for those of them that have `wanted` set.
+        """
+        return self.placement.whole_weights(self._named_weights(row), wanted)
+
+    def _named_weights(self, row: int) -> dict[str, Tensor]:
+        return dict(zip(self.layout.names, self.layout.views(self.weights(row)), strict=True))
 
     def export_row(self, row: int, wanted: bool) -> dict[str, Any]:
         """What this node's module holds for itself."""
@@ -169,9 +182,12 @@ class Nodes:
 
     @torch.no_grad()
     def import_weights(self, row: int, weights: Mapping[str, Tensor]) -> None:
+        if not weights:
+            return
+        views = self._named_weights(row)
         for name, saved in weights.items():
-            self.modules[row].get_parameter(name).copy_(self.placement.own_weight(name, saved))
-        self.take_narrow()
+            views[name].copy_(self.placement.own_weight(name, saved))
+        self.round_narrow(0 if self.identical else row)
 
     def import_row(self, row: int, tree: dict[str, Any]) -> None:
         module = self.modules[row]

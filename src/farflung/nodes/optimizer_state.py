@@ -8,6 +8,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -67,6 +68,11 @@ def copied_beside(state: Any, parameter: Tensor) -> Any:
     return map_tensors(
         lambda each: each.to((parameter if each.ndim or not parameter.ndim else each).device, copy=True), state
     )
+
+
+def widened(state: Any, narrow: torch.dtype, wide: torch.dtype) -> Any:
+    """Gives a state tree with its tensors of the type `narrow` cast to `wide`."""
+    return map_tensors(lambda each: each.to(wide) if each.dtype == narrow else each, state)
 
 
 def _wrapped_by(optimizer: Optimizer) -> dict[str, Optimizer]:

@@ -16,7 +16,7 @@ from farflung._util.xla import is_xla
 from farflung.nodes.compiled_steps import is_compilable, step_compiled
 from farflung.nodes.modules import parameter_like
 from farflung.nodes.nodes import Nodes
-from farflung.nodes.optimizer_state import export_state, import_state
+from farflung.nodes.optimizer_state import export_state, import_state, widened
 from farflung.nodes.stock_optimizers import Unshielded, stock_type
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
@@ -220,6 +220,10 @@ class AdoptedOptimizer(NodeOptimizers):
     def __init__(self, optimizer: Optimizer, nodes: Nodes, grads: Tensor) -> None:
         self._names, self._tensors, self._of_row = nodes.layout.names, nodes.parameters, [optimizer]
         self._grad_views = [nodes.layout.views(grads[0])]
+        for index in nodes.narrow:  # It will step their wide twins, but may have made state for them already.
+            tensor = self._tensors[0][index]
+            if state := optimizer.state.get(tensor):
+                state.update(widened(state, tensor.dtype, grads.dtype))
 
     def offer(self, has_grad: NDArray[np.bool_]) -> None:
         for tensor, view, present in zip(self._tensors[0], self._grad_views[0], has_grad[0], strict=True):

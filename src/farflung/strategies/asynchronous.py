@@ -85,7 +85,9 @@ class AsyncStrategy(Strategy):
 
 
 def coding_of(strategy: AsyncStrategy, layout: FlatLayout, like: Tensor) -> Coding:
-    return Coding(layout, strategy._fragments(), make_codec(strategy.compress, strategy.density), like)
+    return Coding(
+        layout, strategy._fragments(), make_codec(strategy.compress, strategy.density), like.to(layout.row_dtype)
+    )
 
 
 def protocol_of(strategy: AsyncStrategy, num_nodes: int, coding: Coding) -> ServerProtocol:

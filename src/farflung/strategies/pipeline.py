@@ -11,10 +11,10 @@ from farflung._util.profiling import phase
 from farflung._util.trees import map_tensors
 from farflung.comm.ledger import Events
 from farflung.errors import BadInputError
+from farflung.nodes.optimizer_state import widened
 from farflung.strategies.core import Context, Stage, Strategy
 from farflung.strategies.format_1 import upgraded
 from farflung.strategies.parts.stages import Clip
-from farflung.strategies.rounding import RoundingWatch
 
 
 class Pipeline:
@@ -25,7 +25,7 @@ class Pipeline:
         if ctx.plan.clip_norm is not None and not any(isinstance(stage, Clip) for stage in self.stages):
             raise BadInputError(f"{type(strategy).__name__} has no Clip stage. Add one, or leave out clip_norm.")
         self._named = state.by_name([stage for stage in self.stages if isinstance(stage, Stage)])
-        self._rounding = RoundingWatch(strategy.own_update)
+        self._imports_narrow_state = False
         self._restored: set[str] = set()
         for stage in self._named.values():
             self._start(stage)
@@ -34,7 +34,7 @@ class Pipeline:
     def run(self, step: int, lr: float, done: int = 0, until: int | None = None) -> Events:
         """Runs the stages but the first `done`, and none from `until` on, and gives what the step has sent."""
         self.ctx.begin_step(step, lr)
-        with torch.no_grad(), phase("strategy"), self._rounding.watching(self.ctx), self.ctx.nodes.updating():
+        with torch.no_grad(), phase("strategy"), self.ctx.nodes.updating():
             for stage in self.stages[done:until]:
                 self._run_stage(stage)
         if events := self.ctx.comm.ledger.end_step():
@@ -56,6 +56,7 @@ class Pipeline:
             "ledger": {"totals": dict(ledger.totals), "syncs": ledger.syncs},
             "stages": {name: state.export_shared(own) for name, own in self._states("shared").items() if own},
             "optimizer": self.ctx.optimizers.export_row(0) if self._optimizer_is == "shared" else None,
+            **({"widened": True} if self.ctx.layout.is_widened else {}),
         }
 
     def export_stages(self, row: int) -> dict[str, Any]:
@@ -79,6 +80,8 @@ class Pipeline:
     @torch.no_grad()
     def import_shared(self, tree: dict[str, Any]) -> None:
         ledger = self.ctx.comm.ledger
+        self._imports_narrow_state = self.ctx.layout.is_widened and "widened" not in tree
+        tree = self.in_row_type(tree)
         for own, saved in self._paired("shared", tree["stages"]):
             own.update(state.import_shared(own, saved, ledger))
         ledger.totals, ledger.syncs = dict(tree["ledger"]["totals"]), tree["ledger"]["syncs"]
@@ -87,10 +90,18 @@ class Pipeline:
 
     @torch.no_grad()
     def import_row(self, row: int, tree: dict[str, Any]) -> None:
+        tree = self.in_row_type(tree)
         for own, saved in self._paired("per_node", tree["stages"]):
             own.update(state.import_row(own, saved, row, len(self.ctx.node_ids)))
         if self._optimizer_is == "per node":
             self.ctx.optimizers.import_row(row, tree["optimizer"])
+
+    def in_row_type(self, tree: dict[str, Any]) -> dict[str, Any]:
+        """Widens the stages' and the optimizer's state, if the one being imported was kept in the weights' 16 bits."""
+        if not self._imports_narrow_state:
+            return tree
+        layout = self.ctx.layout
+        return tree | {key: widened(tree.get(key), layout.dtype, layout.row_dtype) for key in ("stages", "optimizer")}
 
     def start_added_stages(self, warn: Callable[[str], None]) -> None:
         """Call this after the imports, so that what those stages take from the weights comes from the restored ones."""
@@ -99,6 +110,7 @@ class Pipeline:
                 warn(f"No state was saved for the stage {name}, so it starts afresh.")
                 self._start(stage)
         self._restored.clear()
+        self._imports_narrow_state = False
 
     def _states(self, kind: str) -> dict[str, dict[str, Any]]:
         return {name: vars(getattr(stage, kind)) for name, stage in self._named.items()}

@@ -38,7 +38,8 @@ def check_host_memory(job: Job, nodes_here: int, processes_here: int) -> None:
     if not job.options.memory_check or has_own_memory(job.device):
         return
     mesh, devices = job.layout.mesh, job.layout.devices
-    row, clients = FlatLayout(job.model).size * job.dtype.itemsize, nodes_here
+    row, rounded = _weight_bytes(job)
+    clients = nodes_here
     nodes_here = min(nodes_here, job.sampling.size * processes_here) if job.sampling else nodes_here
     objects = _PER_MODULE * sum(1 for _ in job.model.modules()) + tensor_bytes([*job.model.buffers()])
     available = available_memory(CPU)
@@ -51,8 +52,8 @@ def check_host_memory(job: Job, nodes_here: int, processes_here: int) -> None:
 
     # Measuring takes one node's worth of memory, which may itself be too much.
     optimizer, own, shared = _state_bytes(job) if _COMMON_COPIES * row < available else (2 * row, 0, 0)
-    per_node = row + own + objects + (0 if job.strategy.identical else row + optimizer)
-    per_process += shared + (2 * row + optimizer if job.strategy.identical else 0)
+    per_node = row + own + objects + (0 if job.strategy.identical else row + rounded + optimizer)
+    per_process += shared + (2 * row + rounded + optimizer if job.strategy.identical else 0)
     if mesh and mesh.splits_weights:
         per_node, per_process = per_node // devices, BYTES_PER_PROCESS * launches + row + per_process // devices
     fixed = processes_here * per_process + activations
@@ -97,14 +98,22 @@ def check_device_memory(job: Job, device: torch.device, rank: int, sharers: int)
         )
 
 
+def _weight_bytes(job: Job) -> tuple[int, int]:
+    """The bytes of one row, and of the rounded copies that a module has of its narrower tensors."""
+    layout = FlatLayout(job.model)
+    narrow = [each for each in layout.parameters_of(job.model).values() if each.dtype != layout.row_dtype]
+    return layout.size * layout.row_dtype.itemsize, tensor_bytes(narrow)
+
+
 def _on_a_device(job: Job, device: torch.device, held: int, available: int) -> tuple[int, int]:
     """What the nodes keep throughout, and the most that is needed beside it."""
     options, mesh, identical = job.options, job.layout.mesh, job.strategy.identical
-    row = FlatLayout(job.model).size * job.dtype.itemsize
+    row, rounded = _weight_bytes(job)
     of_weights = job.layout.devices if mesh and mesh.splits_weights else 1
     of_inputs = job.layout.devices if mesh and mesh.splits_inputs else 1
     frozen = tensor_bytes([each for each in job.model.parameters() if not each.requires_grad])
     common = frozen + (2 * held + 1) * tensor_bytes([*job.model.buffers()])
+    common += rounded  # The consensus model's. The nodes' own are counted with the stages.
     if common + (_REHEARSED_COPIES if held > 1 else _REHEARSED_COPIES // 2) * row > available:
         return (common + (held + (1 if identical else held)) * row) // of_weights, row // of_weights
     rehearsal = Rehearsal(job, device, held)

@@ -42,7 +42,7 @@ class Stretches:
             [type(stage) for stage in self._local] == LOCAL_STAGES
             and feed.is_at_hand
             and nodes.layout.size <= _MOST_WEIGHTS
-            and not (nodes.identical or nodes.narrow or nodes.params.itemsize < 4)
+            and not (nodes.identical or nodes.narrow)
             and self._ctx.optimizers.can_step_alone
         )
 

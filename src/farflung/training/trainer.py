@@ -231,9 +231,9 @@ class Trainer:
         tree = state[SHARED]
         self.steps_done = tree["step"]
         self.monitor.metrics.load_state_dict(tree["journal"])
+        self.pipeline.import_shared(own_part(tree))
         if self.cohorts:
             self._load_resting(self.cohorts, state)
-        self.pipeline.import_shared(own_part(tree))
         self.nodes.import_weights(0, tree.get("weights", {}))
         self.nodes.import_frozen(state[MODEL_KEY])
         for row, node in enumerate(self.nodes.ids):
@@ -287,7 +287,8 @@ class Trainer:
         cohorts.seat(self.steps_done)
         self.engine.seat()
         for node in sorted({*self.ids} - {*self.nodes.ids}):
-            cohorts.rest(node, tree := state[node_key(node)])
+            tree = state[node_key(node)]
+            cohorts.rest(node, self.pipeline.in_row_type(tree))
             if "engine" in tree:
                 self.engine.take_up(tree["engine"])
 

@@ -153,7 +153,7 @@ class OuterSync(Stage):
         self._apply(ctx, prepared.fragment, prepared.members, self._received(ctx, prepared))
 
     def _received(self, ctx: Context, prepared: Prepared) -> Tensor:
-        delta = prepared.delta.wait()
+        delta = prepared.delta.wait().to(ctx.params.dtype)
         if prepared.error:
             here = rows_of(ctx, prepared.members)
             self.parts[prepared.fragment].put(prepared.error.wait(), self.per_node.error, here)

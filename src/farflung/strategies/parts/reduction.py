@@ -27,13 +27,17 @@ class Reduction:
         self._lossy, self._codec, self._rule, self._overlap = codec is not None, codec or Cast(), rule, overlap
         self._threads, self._sizes = ctx.threads, fragment.sizes
         self._feeds_back = self._lossy and self._codec.feeds_back_mean and type(rule) is Mean
-        self._wire = functools.cache(functools.partial(Wire, self._codec, like=ctx.params.new_empty(0)))
+        # Unlike a weight, a change can be small and keep its leading digits, so a 16-bit model's travels in 16 bits.
+        self._dtype = torch.bfloat16 if ctx.layout.is_widened and not self._lossy else ctx.params.dtype
+        like = ctx.params.new_empty(0, dtype=self._dtype)
+        self._wire = functools.cache(functools.partial(Wire, self._codec, like=like))
         self._shapes = [ctx.layout.shapes[index] or torch.Size([1]) for index in fragment.tensors]
         names, model = [ctx.layout.names[index] for index in fragment.tensors], ctx.nodes.modules[0]
         self._rules = [rule if rule.coordinatewise else rule.for_tensor(name, model) for name in names]
 
     def start(self, comm: Comm, rows: Tensor) -> Pending[Tensor]:
         """[K, n] -> [n]. Once that has arrived, `rows` holds what the codec has lost."""
+        rows = rows.to(self._dtype)
         if type(self._rule) is Mean and not self._lossy:
             return comm.start_mean(rows)
         if self._codec.sparse or comm.via_server:

@@ -49,7 +49,8 @@ class MeanGradients(Stage):
 
     def __call__(self, ctx: Context) -> None:
         mean = ctx.comm.ordered_mean if amplifies_rounding(ctx.optimizers.first) else ctx.comm.mean
-        ctx.set_gradient(mean(ctx.grads, weights=ctx.counts))
+        gradients = ctx.grads.to(ctx.layout.dtype)  # They have no more digits than the weights, so none travel.
+        ctx.set_gradient(mean(gradients, weights=ctx.counts))
 
 
 class Rounds(Protocol):
