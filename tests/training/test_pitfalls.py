@@ -94,6 +94,6 @@ def test_a_loss_that_takes_derivatives_is_evaluated():
     assert result.summary["val_loss"] == pytest.approx(slope(result.model, points(8).tensors).item())
 
 
-def test_a_last_batch_of_one_under_batch_norm_gets_a_hint():
-    with pytest.raises(ValueError, match="drop_last"):
-        train(nn.Sequential(nn.BatchNorm1d(FEATURES), perceptron()).double(), points(5), num_nodes=1)
+def test_batch_norm_that_would_only_ever_get_one_value_is_refused():
+    with pytest.raises(ValueError, match="Raise the batch or micro-batch size"):
+        train(nn.Sequential(nn.BatchNorm1d(FEATURES), perceptron()).double(), points(8), batch_size=1)

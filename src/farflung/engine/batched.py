@@ -54,7 +54,7 @@ class BatchedExecutor(Executor):
         def run_group(group: _Group) -> list[Score]:
             with phase("data"):
                 stacked = batches.stacked(group.rows)
-            if stacked is not None:
+            if stacked is not None and not self._pass.needs_help_with(stacked[1]):
                 return [group.run(*stacked)]
             return [self._pass(row, batches, step, seeded=False) for row in group.rows]
 

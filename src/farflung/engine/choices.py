@@ -28,6 +28,7 @@ class EngineSettings:
         check_every: the fast paths are checked at this step, at twice this step, at four times, and so on.
         is_labelled: whether every sample so far had labels, if that is known without a look at the counts.
         compile: the trace, or else each module, goes through `torch.compile`.
+        single_samples_are_rare: a full micro-batch has several samples, so BatchNorm can learn statistics from those.
     """
 
     seed: int
@@ -36,6 +37,7 @@ class EngineSettings:
     check_every: int
     is_labelled: Callable[[], bool]
     compile: bool
+    single_samples_are_rare: bool
 
 
 @dataclasses.dataclass(frozen=True)

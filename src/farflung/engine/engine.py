@@ -43,7 +43,9 @@ class Engine:
         self, nodes: Nodes, loss: Loss, threads: Threads, scaler: LossScaler | None, settings: EngineSettings
     ) -> None:
         self.nodes, self._threads, self._scaler, self._settings = nodes, threads, scaler, settings
-        self._pass = NodePass(nodes, loss, settings.seed, scaler, settings.is_labelled)
+        self._pass = NodePass(
+            nodes, loss, settings.seed, scaler, settings.is_labelled, settings.single_samples_are_rare
+        )
         self._shared_weights, self._counts = SharedWeightsGuard(nodes), CountCheck(nodes, loss)
         self._convolutional, self._parallel = is_convolutional(nodes.modules[0]), threads.count > 1
         self._can_pool_first = any(map(pools_late, nodes.modules[0].modules()))

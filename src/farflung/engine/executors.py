@@ -17,6 +17,7 @@ from farflung.engine.guards import ParameterGuard
 from farflung.engine.losses import Loss, SafeScore, Score, joined, score, weighted_mean
 from farflung.engine.precision import LossScaler
 from farflung.engine.probe import Probe
+from farflung.engine.single_samples import batch_norms, single_samples_allowed
 from farflung.nodes.nodes import Nodes
 
 
@@ -79,12 +80,29 @@ class NodePass:
     """Forward and backward for one node, over all of its micro-batches. `backups` can undo each node's latest pass."""
 
     def __init__(
-        self, nodes: Nodes, loss: Loss, seed: int, scaler: LossScaler | None, is_labelled: Callable[[], bool] = bool
+        self,
+        nodes: Nodes,
+        loss: Loss,
+        seed: int,
+        scaler: LossScaler | None,
+        is_labelled: Callable[[], bool] = bool,
+        single_samples_are_rare: bool = False,
     ) -> None:
         self.nodes, self.loss, self._seed, self.scaler, self._is_labelled = nodes, loss, seed, scaler, is_labelled
         self.backups = [ModuleBackup(module) for module in nodes.modules]
         self._guards = [ParameterGuard(module) for module in nodes.modules]
         self._turn = threading.Lock()
+        self._helps_single_samples = single_samples_are_rare and bool(batch_norms(nodes.modules[0]))
+
+    def needs_help_with(self, samples: int) -> bool:
+        """Whether BatchNorm might fail on a micro-batch of this size."""
+        return samples == 1 and self._helps_single_samples
+
+    def helping(self, row: int, samples: int) -> contextlib.AbstractContextManager[None]:
+        """Inside it, the node's module can take a micro-batch of this size."""
+        if self.needs_help_with(samples):
+            return single_samples_allowed(self.nodes.modules[row])
+        return contextlib.nullcontext()
 
     def is_positive(self, scores: Score) -> bool:
         """Whether the counts are known to be, so that nobody need wait for them."""
@@ -99,7 +117,7 @@ class NodePass:
             parts = batches.parts(row)
         self.backups[row].take()
         scores = []
-        with nodes.placement.computing(module):
+        with nodes.placement.computing(module), self.helping(row, min(samples for _, samples in parts)):
             for index, (batch, samples) in enumerate(parts):
                 with self._turn if seeded else contextlib.nullcontext():
                     if seeded:

@@ -13,6 +13,7 @@ from farflung._util.randomness import preserved_globals
 from farflung._util.trees import map_batch, tensors_in
 from farflung.engine.executors import Batches
 from farflung.engine.losses import Loss, SafeScore, Score, score
+from farflung.engine.single_samples import single_samples_allowed
 from farflung.engine.snapshot import Snapshot
 from farflung.errors import BadInputError, FarflungError, RunFailedError, first_line
 from farflung.nodes.modules import replicate
@@ -37,8 +38,8 @@ def explained(nodes: Nodes, batches: Batches, step: int) -> Iterator[None]:
         said, model = first_line(error), type(nodes.modules[0]).__name__
         if "more than 1 value per channel" in said:
             raise BadInputError(
-                f"BatchNorm got a single value per channel at step {step}, from a batch of one sample. If a "
-                "pass over a shard ends so, set drop_last; otherwise raise the batch or micro-batch size."
+                f"BatchNorm got a single value per channel at step {step}, from a batch of one sample. "
+                "Raise the batch or micro-batch size. If your own code calls batch_norm, set drop_last."
             ) from error
         if step > 1:
             raise
@@ -94,7 +95,7 @@ class CountCheck:
         (batch, samples), *_ = batches.parts(row)
         twice = map_batch(lambda tensor: torch.cat([tensor, tensor]) if tensor.ndim else tensor, batch)
         try:
-            with preserved_globals(self._nodes.params.device):
+            with preserved_globals(self._nodes.params.device), single_samples_allowed(model):
                 counts = [float(score(self._loss, model, each, samples).labels) for each in (batch, twice)]
         except (RuntimeError, ValueError, IndexError):
             return in_doubt

@@ -58,8 +58,10 @@ class Trace:
 
         backup.take()
         try:
-            one_pass()  # The default loss looks at the values of a module's first batch.
-            graph, examples = record(one_pass, inputs), [tensor.detach() for tensor in (*views, *inputs)]
+            with self._pass.helping(row, samples):
+                one_pass()  # The default loss looks at the values of a module's first batch.
+                graph = record(one_pass, inputs)
+            examples = [tensor.detach() for tensor in (*views, *inputs)]
             replay = (compiled if self._compile else interpreted)(graph, views)
             replay(*examples)  # Threads must not all set it up at once.
             self.replay = replay

@@ -57,5 +57,6 @@ def make_engine(options: Options, nodes: Nodes, threads: Threads, batcher: Batch
         1 if on_cpu else options.log_interval,  # A check makes the host wait for a GPU, as logging does.
         lambda: not (on_cpu or met_unlabelled.is_set()),
         options.compile,
+        options.samples_per_pass > 1,
     )
     return Engine(nodes, loss_on_device(options, nodes, options.label_smoothing), threads, scaler, settings)

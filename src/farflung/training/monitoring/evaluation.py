@@ -20,6 +20,7 @@ from farflung.engine.convolutions import channels_last
 from farflung.engine.default_loss import IGNORED_LABEL, shifts_labels
 from farflung.engine.losses import Loss, Score, score
 from farflung.engine.mistakes import is_out_of_memory
+from farflung.engine.single_samples import single_samples_allowed
 from farflung.engine.snapshot import Snapshot
 from farflung.errors import BadInputError, FarflungError, first_line
 from farflung.nodes.consensus import Consensus
@@ -195,8 +196,9 @@ class Evaluator:
 
     def _score(self, batch: Any, samples: int, outputs: list[Any]) -> Score:
         outputs.clear()
+        allowed = single_samples_allowed(self._model) if samples == 1 else contextlib.nullcontext()
         try:
-            with torch.set_grad_enabled(self._needs_grad):
+            with torch.set_grad_enabled(self._needs_grad), allowed:
                 return score(self._loss, self._model, batch, samples)
         except RuntimeError as error:
             if self._needs_grad or "require grad" not in str(error):
