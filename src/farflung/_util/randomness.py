@@ -11,6 +11,8 @@ import torch
 
 CPU = torch.device("cpu")
 
+Key = tuple[int | str, ...]
+
 
 def derive_seed(*key: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
@@ -67,3 +69,12 @@ def preserved_globals(device: torch.device = CPU) -> Iterator[None]:
         yield
     finally:
         state.restore()
+
+
+@contextlib.contextmanager
+def seeded_globals(*key: int | str, device: torch.device = CPU) -> Iterator[None]:
+    """Inside it, the global generators give the stream of `key`. After it, they go on as if nothing had drawn."""
+    device = CPU if device.type == "meta" else device
+    with preserved_globals(device):
+        seed_globals(*key, device=device)
+        yield

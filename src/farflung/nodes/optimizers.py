@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from farflung._util.randomness import seeded_globals
 from farflung._util.threads import Threads, numbers_at_once
 from farflung._util.xla import is_xla
 from farflung.nodes.compiled_steps import is_compilable, step_compiled
@@ -33,9 +34,11 @@ class NodeOptimizers:
 
     The optimizer sees every node's tensors apart and in their true shapes. So any optimizer is right, and
     a node that lacks a gradient skips that tensor exactly as it would alone.
+
+    An optimizer with the user's code in it is made and stepped with the global generators seeded for its node.
     """
 
-    def __init__(self, make: MakeOptimizer, nodes: Nodes, grads: Tensor, threads: Threads) -> None:
+    def __init__(self, make: MakeOptimizer, nodes: Nodes, grads: Tensor, threads: Threads, seed: int) -> None:
         layout, params = nodes.layout, nodes.params
         self._nodes = nodes
         self._threads, self._names = threads, layout.names
@@ -44,19 +47,28 @@ class NodeOptimizers:
         self._had_grad = np.zeros((len(params), len(layout.names)), dtype=bool)
         self._of_row: list[Optimizer] = []
         self._members: dict[Optimizer, list[list[int]]] = {}
-        first = make(self._tensors[0])
-        self._customized = _is_customized(first)
+        first = self._made(make, 0, seed)
+        self._may_draw = may_draw(first)
         shareable = stock_type(first) in _SHAREABLE or "widen" in vars(type(first))
-        shareable = self.is_shared = shareable and not self._customized
+        shareable = self.is_shared = shareable and not self._may_draw
         most = max(1, numbers_at_once(params, params.numel()) // layout.size)
         for rows in threads.slices(len(params), most if shareable else 1):
-            optimizer = make(self._tensors[rows.start]) if rows.start else first
+            optimizer = self._made(make, rows.start, seed) if rows.start else first
             if shareable:
                 self._members[optimizer] = _extend(optimizer, self._tensors[rows])
             self._of_row += [optimizer] * (rows.stop - rows.start)
         self._optimizers = list(dict.fromkeys(self._of_row))
         self.can_step_alone = shareable and isinstance(first, Unshielded) and not nodes.compiled
         self.base_rates = [float(group["lr"]) for group in first.param_groups]
+
+    def _made(self, make: MakeOptimizer, row: int, seed: int) -> Optimizer:
+        with self._seeded(seed, row, 0):
+            return make(self._tensors[row])
+
+    def _seeded(self, seed: int, row: int, step: int) -> contextlib.AbstractContextManager[None]:
+        """Seeds the global generators for a node's step. Nodes that must stay identical share one stream."""
+        node = 0 if self._nodes.identical else self._nodes.ids[row]
+        return seeded_globals(seed, "optimizer", node, step, device=self._nodes.params.device)
 
     @property
     def first(self) -> Optimizer:
@@ -79,7 +91,23 @@ class NodeOptimizers:
             self._tensors[row][index].grad = self._grad_views[row][index] if has_grad[row, index] else None
         self._had_grad[:] = has_grad
 
+    def take_step(self, step: int, seed: int) -> None:
+        """Steps the nodes that are due, with any random numbers fixed by `seed`, the node and `step`.
+
+        A node that goes at its own pace has its own count in place of `step`.
+        """
+        if not self._may_draw:
+            self.step()
+            return
+        nodes = self._nodes
+        # Threads share the generators, and the user's hooks may share state, so the nodes take turns.
+        with self._apart(), self._threads.all_cores():
+            for row in [0] if nodes.identical else nodes.rows:
+                with self._seeded(seed, row, nodes.due[row] if nodes.due else step):
+                    _step_keeping_its_rates(self._of_row[row])
+
     def step(self) -> None:
+        """Steps the nodes that are due, without seeding anything."""
         rows, optimizers = self._nodes.rows, self._optimizers
         if len(rows) < len(self._nodes):
             optimizers = list(dict.fromkeys(self._of_row[row] for row in rows))
@@ -88,13 +116,15 @@ class NodeOptimizers:
         elif self._nodes.compiled and self.is_shared and all(map(is_compilable, optimizers)):
             step_compiled(self._of_row, self._threads)
             return
-        # The user's hooks may share state, so they run in the order of the nodes.
         step = (lambda optimizer: optimizer.step()) if self.is_shared else _step_keeping_its_rates
-        with self._apart() if is_xla(self._nodes.params) else contextlib.nullcontext():
-            (Threads() if self._customized else self._threads).map(step, optimizers)
+        with self._apart():
+            (Threads() if self._may_draw else self._threads).map(step, optimizers)
 
     @contextlib.contextmanager
     def _apart(self) -> Iterator[None]:
+        if not is_xla(self._nodes.params):
+            yield
+            return
         with contextlib.ExitStack() as exits:
             for index, tensors in enumerate(self._tensors[: len(self._nodes.params)]):
                 views = [tensor.data for tensor in tensors]
@@ -185,6 +215,16 @@ def has_modes(optimizer: Optimizer) -> bool:
     return all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
 
 
+def may_draw(optimizer: Optimizer) -> bool:
+    """Whether its step runs code that is not known to leave the global generators alone."""
+    return _is_foreign(optimizer) or _is_customized(optimizer)
+
+
+def _is_foreign(optimizer: Optimizer) -> bool:
+    """Whether its class is neither torch's nor ours."""
+    return not type(optimizer).__module__.startswith(("torch.optim.", "farflung."))
+
+
 def _is_customized(optimizer: Optimizer) -> bool:
     """Whether it has hooks, or methods that were set on the instance."""
     return any(callable(value) or ("hooks" in name and value) for name, value in vars(optimizer).items())
@@ -219,6 +259,7 @@ class AdoptedOptimizer(NodeOptimizers):
 
     def __init__(self, optimizer: Optimizer, nodes: Nodes, grads: Tensor) -> None:
         self._names, self._tensors, self._of_row = nodes.layout.names, nodes.parameters, [optimizer]
+        self._nodes = nodes
         self._grad_views = [nodes.layout.views(grads[0])]
         for index in nodes.narrow:  # It will step their wide twins, but may have made state for them already.
             tensor = self._tensors[0][index]
@@ -228,6 +269,10 @@ class AdoptedOptimizer(NodeOptimizers):
     def offer(self, has_grad: NDArray[np.bool_]) -> None:
         for tensor, view, present in zip(self._tensors[0], self._grad_views[0], has_grad[0], strict=True):
             tensor.grad = view.detach() if present else None  # The user's `.to()` must not move the view itself.
+
+    def take_step(self, step: int, seed: int) -> None:
+        with self._seeded(seed, 0, step) if _is_foreign(self.first) else contextlib.nullcontext():
+            self.step()
 
     def step(self) -> None:
         _step_in_place(self.first)

@@ -151,9 +151,7 @@ class AsyncLiveTrainer(HostTrainer, AsyncTrainer):
     @torch.no_grad()
     def _on_pull(self, node: int, fragment: int) -> None:
         self.nodes.require_finite(self.steps_done + 1)  # This host then drops out, and has spoilt nothing.
-        self._send(
-            "update", node, fragment, not self._steps_left[node], *self.learners.send(node - self.ids.start, fragment)
-        )
+        self._send("update", node, fragment, not self._steps_left[node], *self._packet(node, fragment))
 
     def _on_stop(self) -> None:
         if self._steps_left:

@@ -82,6 +82,9 @@ class AsyncTrainer(Trainer):
         end_step(self.world.device)
         return tokens
 
+    def _packet(self, node: int, fragment: int) -> Packet:
+        return self.learners.send(node - self.ids.start, fragment, self.node_steps[node])
+
     def _restart(self, node: int, fragments: Iterable[Tensor]) -> None:
         """As a new process would be, but for its place in the data."""
         (fresh, engine), row = self._fresh, node - self.ids.start
@@ -158,8 +161,7 @@ class _ActingTrainer(AsyncTrainer):
         self._due[node], self._rate_of, self._turns = self._turns, step, self._turns + 1
 
     def _on_send(self, node: int, fragment: int) -> None:
-        learners = self.learners
-        packet = learners.send(node - self.ids.start, fragment) if node in self.ids else learners.empty_packet(fragment)
+        packet = self._packet(node, fragment) if node in self.ids else self.learners.empty_packet(fragment)
         for tensor in packet:
             self.comm.copy_from(node, tensor)
         self._uploads[node].append((fragment, packet))

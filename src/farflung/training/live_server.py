@@ -69,6 +69,7 @@ class LiveServer:
         self._threads: list[threading.Thread] = []
         self._result: dict[str, Any] | None = None
         self._started_at: int | None = None
+        serving.leave_globals_alone()
 
     def open(self, most_bytes: int) -> None:
         self._most_bytes, self._total = most_bytes, sum(self.history.node_steps)

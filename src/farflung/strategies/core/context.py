@@ -112,7 +112,7 @@ class Context:
         if isinstance(optimizer, Optimizer):
             self._optimizers = adopt(optimizer, nodes, self._applied)
         elif optimizer:
-            self._optimizers = NodeOptimizers(optimizer, nodes, self._applied, threads)
+            self._optimizers = NodeOptimizers(optimizer, nodes, self._applied, threads, plan.seed)
         self.begin_step(0, 0.0)
 
     def begin_step(self, step: int, lr: float) -> None:
@@ -126,7 +126,9 @@ class Context:
         self.nodes.seat(ours)
         self.node_ids, self.num_nodes, self._applied = self.comm.ids, self.comm.num_nodes, self.nodes.grads
         if self._make_optimizer and ours:
-            self._optimizers = NodeOptimizers(self._make_optimizer, self.nodes, self._applied, self.threads)
+            self._optimizers = NodeOptimizers(
+                self._make_optimizer, self.nodes, self._applied, self.threads, self.plan.seed
+            )
 
     def log(self, name: str, value: float | Tensor) -> None:
         """Adds a point to a curve: one number that is the same in every process, or one for each node as [K].
@@ -236,7 +238,7 @@ class Context:
             return
         self.offer_gradients()
         with phase("optimizer"):
-            self.optimizers.step()
+            self.optimizers.take_step(self.step, self.plan.seed)
 
     def generator(self, *key: int | str) -> torch.Generator:
         """A random stream fixed by the run's seed and `key`, so the same in every process and on resume."""

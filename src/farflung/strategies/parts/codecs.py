@@ -18,7 +18,9 @@ Message = Sequence[Tensor]
 
 
 class Codec(Part):
-    """Compresses what the nodes send. Both methods must be pure, and treat each of the R rows alone.
+    """Compresses what the nodes send. Both methods must keep no state, and treat each of the R rows alone.
+
+    `encode` may draw from the global generators, which are seeded for each node and step. `decode` may not.
 
     Attributes:
         decay: the share of what was lost that error feedback adds to the next message.

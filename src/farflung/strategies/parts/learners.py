@@ -54,6 +54,7 @@ class Learners(Stage):
 
     def start(self, ctx: Context) -> None:
         self.coding, self._nodes = Coding(ctx.layout, self._fragments, self._codec, ctx.params), ctx.nodes
+        self._seed = ctx.plan.seed
         own, shape = self.per_node, (len(ctx.params), len(self.coding.fragments))
         own.anchor, own.error = ctx.params.clone(), torch.zeros_like(ctx.params) if self._codec else None
         own.steps, own.tokens = torch.zeros(shape, dtype=torch.int64, device="cpu"), ctx.counts.new_zeros(shape)
@@ -64,7 +65,8 @@ class Learners(Stage):
         self.per_node.steps[list(ctx.nodes.rows)] += 1
         self.per_node.tokens += ctx.counts[:, None]
 
-    def send(self, row: int, fragment: int) -> Packet:
+    def send(self, row: int, fragment: int, node_step: int) -> Packet:
+        """Gives a node's update of that fragment. `node_step` counts all the steps that the node has taken."""
         own, part, coding = self.per_node, self.coding.fragments[fragment], self.coding
         weights, steps = part.of(self._nodes.params[row]), int(own.steps[row, fragment])
         values = self._on_round_end(
@@ -75,7 +77,8 @@ class Learners(Stage):
         values = values.to(weights)
         if self._codec:
             values = values + self._codec.decay * part.of(own.error[row])
-        payload, tokens = coding.encode(fragment, values), own.tokens[row, fragment]
+        payload = coding.encode(fragment, values, (self._seed, "codec", self._nodes.ids[row], node_step, fragment))
+        tokens = own.tokens[row, fragment]
         if self._codec:
             part.put((values - coding.decode(fragment, payload))[None], own.error[row, None], slice(None))
         own.sent[row, fragment] = True

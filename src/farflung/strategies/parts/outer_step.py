@@ -1,13 +1,16 @@
 """What becomes of the outer gradient: a step on the anchor, and the anchor's merge into the nodes' weights."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import SGD
+from torch.optim import SGD, Optimizer
 
+from farflung._util.randomness import Key, seeded_globals
 from farflung._util.validation import Decay, checked
 from farflung.nodes.optimizer_state import export_state, import_state
+from farflung.nodes.optimizers import may_draw
 from farflung.optim.factory import OPTIMIZERS, OptimizerFactory, OptimizerSpec
 from farflung.optim.schedules import ScheduleSpec, make_schedule
 from farflung.strategies.core import Context
@@ -45,12 +48,23 @@ class Merge:
 
 
 class OuterOptimizer:
-    """Updates one anchor [D], or one for each node [K, D], in place. It sees tensors in their true shapes."""
+    """Updates one anchor [D], or one for each node [K, D], in place. It sees tensors in their true shapes.
+
+    Attributes:
+        seeds_globals: each step runs with the global generators seeded, alike in all processes that share the anchor.
+    """
 
     def __init__(self, step: OuterStep, anchors: Tensor, ctx: Context) -> None:
         self._names, rows = ctx.layout.names, anchors.view(-1, ctx.layout.size)
         self._tensors = [[nn.Parameter(view) for view in ctx.layout.views(row)] for row in rows]
-        self._optimizers = [step.factory.build(tensors, self._names) for tensors in self._tensors]
+        self._device = anchors.device
+        owners = ctx.node_ids if anchors.ndim > 1 else ["all"]
+        self._keys: list[Key] = [(ctx.plan.seed, "outer optimizer", owner) for owner in owners]
+        self._optimizers: list[Optimizer] = []
+        for key, tensors in zip(self._keys, self._tensors, strict=True):
+            with seeded_globals(*key, device=self._device):
+                self._optimizers.append(step.factory.build(tensors, self._names))
+        self.seeds_globals = may_draw(self._optimizers[0])
         self._rates = [group["lr"] for group in self._optimizers[0].param_groups]
         self._schedule: Callable[[int], float] | None = None
         if step.schedule:
@@ -59,8 +73,11 @@ class OuterOptimizer:
             schedule(0)  # A bad one fails now, and not at the first sync.
             self._schedule = schedule
 
-    def step(self, gradient: Tensor, fragment: Fragment, done: int, row: int = 0) -> None:
-        """On the fragment's tensors, for a round that began after `done` steps."""
+    def step(self, gradient: Tensor, fragment: Fragment, done: int, number: int, row: int = 0) -> None:
+        """Steps the fragment's tensors, for a round that began after `done` steps.
+
+        `number` tells this step's random stream from those of the fragment's other steps.
+        """
         optimizer, tensors = self._optimizers[row], self._tensors[row]
         for index, part in zip(fragment.tensors, gradient.split(fragment.sizes), strict=True):
             tensors[index].grad = part.view_as(tensors[index])
@@ -69,7 +86,9 @@ class OuterOptimizer:
         if self._schedule:
             for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
                 group["lr"] = rate * self._schedule(done)
-        optimizer.step()
+        key = *self._keys[row], number, *fragment.tensors[:1]
+        with seeded_globals(*key, device=self._device) if self.seeds_globals else contextlib.nullcontext():
+            optimizer.step()
         optimizer.zero_grad()
 
     def state_of(self, fragment: Fragment) -> list[Any]:

@@ -139,7 +139,7 @@ class OuterSync(Stage):
         if self.codec:
             for row, error in zip(moved, self.per_node.error, strict=True):
                 row += part.of(error) * self.codec.decay
-        delta = self._reductions[fragment].start(ctx.comm.among(members), own := moved[here])
+        delta = self._reductions[fragment].start(ctx.comm.among(members), own := moved[here], ctx.step)
 
         def error_left() -> Tensor:
             delta.peek()
@@ -165,7 +165,7 @@ class OuterSync(Stage):
         ctx.log("outer_gradient_norm", norms)
         done = max(0, ctx.step - self.delay - (ctx.period or 1))
         for row in np.arange(len(delta))[here].tolist() if self.own_anchors else [0]:
-            outer.optimizer.step(delta[row] if self.own_anchors else delta, part, done, row)
+            outer.optimizer.step(delta[row] if self.own_anchors else delta, part, done, ctx.step, row)
         if ctx.comm.via_server:  # A client that was cut off has lost its work, and the next needs all the weights.
             here = slice(None)
         elif not self.own_anchors:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from farflung._util.randomness import Key
 from farflung._util.threads import Threads, split_evenly
 from farflung.comm.comm import Comm
 from farflung.comm.transport import Pending
@@ -26,6 +27,7 @@ class Reduction:
     def __init__(self, ctx: Context, fragment: Fragment, codec: Codec | None, rule: Aggregator, overlap: bool) -> None:
         self._lossy, self._codec, self._rule, self._overlap = codec is not None, codec or Cast(), rule, overlap
         self._threads, self._sizes = ctx.threads, fragment.sizes
+        self._key: Key = (ctx.plan.seed, "codec", *fragment.tensors[:1])
         self._feeds_back = self._lossy and self._codec.feeds_back_mean and type(rule) is Mean
         # Unlike a weight, a change can be small and keep its leading digits, so a 16-bit model's travels in 16 bits.
         self._dtype = torch.bfloat16 if ctx.layout.is_widened and not self._lossy else ctx.params.dtype
@@ -35,21 +37,22 @@ class Reduction:
         names, model = [ctx.layout.names[index] for index in fragment.tensors], ctx.nodes.modules[0]
         self._rules = [rule if rule.coordinatewise else rule.for_tensor(name, model) for name in names]
 
-    def start(self, comm: Comm, rows: Tensor) -> Pending[Tensor]:
+    def start(self, comm: Comm, rows: Tensor, step: int) -> Pending[Tensor]:
         """[K, n] -> [n]. Once that has arrived, `rows` holds what the codec has lost."""
+        key = *self._key, step
         rows = rows.to(self._dtype)
         if type(self._rule) is Mean and not self._lossy:
             return comm.start_mean(rows)
         if self._codec.sparse or comm.via_server:
-            return self._by_everyone(comm, rows)
+            return self._by_everyone(comm, rows, key)
         if not (self._codec.piecewise and self._rule.coordinatewise):
-            return self._by_tensor(comm, rows)
+            return self._by_tensor(comm, rows, key)
         if self._lossy:
-            return self._by_piece(comm, rows)
+            return self._by_piece(comm, rows, key)
         shares = list(map(len, split_evenly(rows.shape[1], comm.num_nodes)))
         return comm.start_reduce(rows, shares, functools.partial(_applied, self._rule), torch.clone, self._overlap)
 
-    def _by_piece(self, comm: Comm, rows: Tensor) -> Pending[Tensor]:
+    def _by_piece(self, comm: Comm, rows: Tensor, key: Key) -> Pending[Tensor]:
         size, nodes, first = rows.shape[1], comm.num_nodes, comm.ids.start
         count = min(nodes, size)  # With more nodes than numbers, the further pieces would be empty.
         wire = self._wire(torch.Size([length := -(-size // count)]))
@@ -63,7 +66,7 @@ class Reduction:
                 return _applied(self._rule, deltas.transpose(0, 1))
 
             results = torch.cat(threads.map(of_some, threads.slices(len(pieces), max(1, NUMBERS_AT_ONCE // size))))
-            packed = wire.pack(results)
+            packed = wire.pack(results, [(*key, "mean", first + row) for row in range(len(results))])
             for row, lost in enumerate(results - wire.unpack(packed) if self._feeds_back else ()):
                 own = rows[row, (first + row) * length :][:length]
                 own.add_(lost[: len(own)], alpha=nodes)  # The next mean divides it by N again.
@@ -72,10 +75,10 @@ class Reduction:
         def decode(packed: Tensor) -> Tensor:
             return wire.unpack(packed.view(count, -1)).flatten()[:size]
 
-        messages = self._encoded(rows, [(size, wire, count)])
-        return comm.start_reduce(messages, [wire.size] * count, reduce, decode, self._overlap)
+        messages = self._encoded(comm, rows, key, [(size, wire, count)])
+        return comm.start_reduce(messages, [wire.size] * count, reduce, decode, self._may_overlap([wire]))
 
-    def _by_tensor(self, comm: Comm, rows: Tensor) -> Pending[Tensor]:
+    def _by_tensor(self, comm: Comm, rows: Tensor, key: Key) -> Pending[Tensor]:
         wires, shares, ours = list(map(self._wire, self._shapes)), [0] * comm.num_nodes, dict[int, Tensor]()
         for index, end in enumerate(itertools.accumulate(self._sizes)):
             owner = (end - self._sizes[index] // 2 - 1) * comm.num_nodes // rows.shape[1]  # By its middle.
@@ -86,7 +89,8 @@ class Reduction:
         def reduce(received: Tensor) -> Tensor:
             messages = []
             for (index, error), result in zip(ours.items(), self._aggregated(received, [*ours]), strict=True):
-                messages.append(packed := wires[index].pack(result.view(1, *wires[index].shape)))
+                packed = wires[index].pack(result.view(1, *wires[index].shape), [(*key, "mean", index)])
+                messages.append(packed)
                 if self._feeds_back:
                     error.add_(result - wires[index].unpack(packed).flatten(), alpha=comm.num_nodes)
             return torch.cat(messages, 1)[0]
@@ -95,13 +99,18 @@ class Reduction:
             parts = packed[None].split([wire.size for wire in wires], 1)
             return torch.cat([wire.unpack(part).flatten() for wire, part in zip(wires, parts, strict=True)])
 
-        return comm.start_reduce(self._encoded(rows), shares, reduce, decode, self._overlap)
+        return comm.start_reduce(self._encoded(comm, rows, key), shares, reduce, decode, self._may_overlap(wires))
 
-    def _by_everyone(self, comm: Comm, rows: Tensor) -> Pending[Tensor]:
+    def _may_overlap(self, wires: list[Wire]) -> bool:
+        """Whether the mean may be coded in the background, where draws would mix with those of the training."""
+        return self._overlap and not any(wire.draws for wire in wires)
+
+    def _by_everyone(self, comm: Comm, rows: Tensor, key: Key) -> Pending[Tensor]:
         def reduce(received: list[Tensor]) -> Tensor:
             return torch.cat(self._aggregated(received[0], [*range(len(self._sizes))]))
 
-        return comm.start_gather_all([self._encoded(rows)], reduce, self._overlap, rows.shape[1] * rows.itemsize)
+        messages = self._encoded(comm, rows, key)
+        return comm.start_gather_all([messages], reduce, self._overlap, rows.shape[1] * rows.itemsize)
 
     def _aggregated(self, received: Tensor, tensors: list[int]) -> list[Tensor]:
         wires, results = [self._wire(self._shapes[index]) for index in tensors], []
@@ -112,14 +121,18 @@ class Reduction:
                 results.append(_applied(rule, wire.unpack(packed)).flatten())
         return results
 
-    def _encoded(self, rows: Tensor, units: list[tuple[int, Wire, int]] | None = None) -> Tensor:
+    def _encoded(self, comm: Comm, rows: Tensor, key: Key, units: list[tuple[int, Wire, int]] | None = None) -> Tensor:
         """Each unit is the next so many columns, as so many messages. By default they are the tensors."""
         units = units or [(shape.numel(), self._wire(shape), 1) for shape in self._shapes]
+        nodes = comm.run_ids(comm.ids)
 
         def encode(some: slice) -> Tensor:
             messages = []
-            for part, (size, wire, count) in zip(rows[some].split([u[0] for u in units], 1), units, strict=True):
-                packed = wire.pack(functional.pad(part, (0, count * wire.shape.numel() - size)).view(-1, *wire.shape))
+            parts = rows[some].split([size for size, _, _ in units], 1)
+            for index, (part, (size, wire, count)) in enumerate(zip(parts, units, strict=True)):
+                padded = functional.pad(part, (0, count * wire.shape.numel() - size))
+                keys = [(*key, node, index) for node in nodes[some]] if wire.draws else []
+                packed = wire.pack(padded.view(-1, *wire.shape), keys)
                 if self._lossy:
                     part.sub_(wire.unpack(packed).reshape(len(part), -1)[:, :size])
                 messages.append(packed.view(len(part), -1))
@@ -128,7 +141,8 @@ class Reduction:
         # A process may have no rows, and must still take part with an empty message.
         nothing = rows.new_empty(0, sum(wire.size * count for _, wire, count in units), dtype=torch.uint8)
         slices = self._threads.slices(len(rows), max(1, NUMBERS_AT_ONCE // rows.shape[1]))
-        return torch.cat([nothing, *self._threads.map(encode, slices)])
+        threads = Threads() if any(wire.draws for _, wire, _ in units) else self._threads
+        return torch.cat([nothing, *threads.map(encode, slices)])
 
 
 def _applied(rule: Aggregator, deltas: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ class Server:
         size = sum(self._fragment.sizes)
         if not isinstance(gradient, Tensor) or gradient.shape != (size,):
             raise BadInputError(f"server.step takes a tensor of the shape of server.weights, {[size]}.")
-        self._optimizer.step(gradient.to(self._whole), self._fragment, 0)
+        self._optimizer.step(gradient.to(self._whole), self._fragment, 0, self.steps)
         self.steps, self._lent = self.steps + 1, []
 
     def generator(self, *key: int | str) -> torch.Generator:
@@ -120,6 +120,10 @@ class Serving(Stage):
     def weights(self) -> Tensor:
         """[D], live."""
         return self._server._whole
+
+    def leave_globals_alone(self) -> None:
+        """Stops seeding the outer optimizer, for a server whose thread would disturb the nodes' random streams."""
+        self._server._optimizer.seeds_globals = False
 
     def arrive(self, node: int, fragment: int, packet: Packet) -> None:
         server, counts = self._server, self.shared.staleness

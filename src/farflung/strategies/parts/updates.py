@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from farflung._util.randomness import Key
 from farflung.network.actions import MessageSizes
 from farflung.nodes.layout import FlatLayout
 from farflung.strategies.parts.codecs import Codec
@@ -58,11 +59,13 @@ class Coding:
         dense = [sum(part.sizes) * like.itemsize for part in self.fragments]
         self.sizes = MessageSizes([sum(wire.size for wire in each) for each in self._wires] or dense, dense)
 
-    def encode(self, fragment: int, values: Tensor) -> Tensor:
+    def encode(self, fragment: int, values: Tensor, key: Key) -> Tensor:
+        """Gives the payload. `key` fixes the random numbers that the codec may draw."""
         if not self.codec:
             return values.clone()
         pairs = zip(self._wires[fragment], values.split(self.fragments[fragment].sizes), strict=True)
-        return torch.cat([wire.pack(part.view(1, *wire.shape))[0] for wire, part in pairs])
+        messages = [wire.pack(part.view(1, *wire.shape), [(*key, index)]) for index, (wire, part) in enumerate(pairs)]
+        return torch.cat(messages, 1)[0]
 
     def decode(self, fragment: int, payload: Tensor) -> Tensor:
         if not self.codec:

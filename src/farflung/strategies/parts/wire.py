@@ -1,11 +1,11 @@
 """A codec's messages as bytes."""
 
-import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from farflung._util.randomness import CPU, GlobalState, preserved_globals
+from farflung._util.randomness import CPU, GlobalState, Key, preserved_globals, seeded_globals
 from farflung._util.xla import end_step
 from farflung.comm.transport import bytes_of
 from farflung.errors import BadInputError
@@ -15,23 +15,38 @@ NUMBERS_AT_ONCE = 2**22
 
 
 class Wire:
-    """For values of one shape, and of the type of `like`. A message of theirs takes `size` bytes."""
+    """For values of one shape, and of the type of `like`. A message of theirs takes `size` bytes.
+
+    Attributes:
+        draws: the codec takes numbers from the global generators when it encodes, so only one thread may `pack`.
+    """
 
     def __init__(self, codec: Codec, shape: torch.Size, like: Tensor) -> None:
         self.codec, self.shape, self._dtype = codec, shape, like.dtype
         with preserved_globals(device := CPU if like.is_meta else like.device):
             generators, trial = GlobalState(device), like.new_zeros(2, *shape)
             self._forms = [(part.dtype, part.shape[1:]) for part in self._encode(trial)]
-            if generators.has_moved():
-                warnings.warn(
-                    f"{type(codec).__name__} draws random numbers, so another layout or a resume gives another run.",
-                    stacklevel=2,
-                )
+            if not (like.is_meta or _is_built_in(codec)):  # It may draw only for values other than zero.
+                ramp = torch.linspace(-1, 2, trial.numel(), device=like.device)
+                self._encode(ramp.to(like.dtype).view_as(trial))
+            self.draws = generators.has_moved()
             self._sizes = [dtype.itemsize * part.numel() for dtype, part in self._forms]
             self.size = sum(self._sizes)
 
-    def pack(self, values: Tensor) -> Tensor:
-        """[R, *shape] -> uint8 [R, size]."""
+    def pack(self, values: Tensor, keys: Sequence[Key]) -> Tensor:
+        """[R, *shape] -> uint8 [R, size].
+
+        The rows are one equal group for each of the `keys`, which fixes the numbers that the codec draws for it.
+        """
+        if not self.draws:
+            return self._packed(values)
+        messages = []
+        for key, group in zip(keys, values.tensor_split(len(keys)), strict=True):
+            with seeded_globals(*key, device=values.device):
+                messages.append(self._packed(group))
+        return torch.cat(messages)
+
+    def _packed(self, values: Tensor) -> Tensor:
         message = self._encode(values)
         if [(part.dtype, part.shape[1:]) for part in message] != self._forms:
             raise self._fault("encode", "give the same types and sizes for all values of one shape")
@@ -66,3 +81,8 @@ class Wire:
 
     def _fault(self, method: str, duty: str) -> BadInputError:
         return BadInputError(f"{type(self.codec).__name__}.{method} must {duty}.")
+
+
+def _is_built_in(codec: Codec) -> bool:
+    is_ours = type(codec).__module__ == Codec.__module__
+    return is_ours and (not isinstance(codec, TopK) or _is_built_in(codec.values))
