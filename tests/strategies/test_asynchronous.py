@@ -151,7 +151,8 @@ def test_async_diloco_by_hand(optimizer):
     assert_same(flat(result.model), weights)
 
 
-def test_fedbuff_by_hand():
+@pytest.mark.parametrize(("steps", "held"), [(22, 0), (24, 2)])
+def test_fedbuff_by_hand(steps, held):
     buffer, stalenesses = [], []
 
     def rule(weights, delta, staleness):
@@ -159,9 +160,10 @@ def test_fedbuff_by_hand():
         stalenesses.append(staleness)
         return weights - 0.8 * sum(buffer[-3:]) / 3 if len(buffer) % 3 == 0 else None
 
-    weights, _ = by_round_trips(rule, [3] * 4)
-    result = run(farflung.FedBuff(h=3, buffer_size=3, outer_lr=0.8))
-    assert_same(flat(result.model), weights)
+    weights, _ = by_round_trips(rule, [3] * 4, steps)
+    assert len(buffer) % 3 == held
+    result = run(farflung.FedBuff(h=3, buffer_size=3, outer_lr=0.8), max_steps=steps)
+    assert_same(flat(result.model), weights - 0.8 * sum(buffer[len(buffer) - held :]) / 3)
     assert result.summary["max_staleness"] == max(stalenesses) > 2
     assert result.summary["staleness"] == pytest.approx(sum(stalenesses) / len(stalenesses))
 
@@ -210,6 +212,8 @@ def test_decoupled_diloco_by_hand(quorum):
             pulled, reported = [index for index in range(4) if reported[index]], [0] * 4
             for index in pulled:
                 inbox[index].append((fragment, None))
+    for span in tensors[fragment] if got else ():  # The turn that was under way ends with those who have answered.
+        merge(span)
     for index, which in {*itertools.product(range(4), range(2))} - delivered:
         weights[spans[which]] -= (nodes[index].anchor - flat(nodes[index].model))[spans[which]] / 4
     network = INSTANT | {"sites": {"here": INSTANT["sites"]["here"] | {"latency": "0.2s"}}}
@@ -357,8 +361,32 @@ def test_a_rule_may_keep_a_nodes_tensors_and_draw_noise_that_repeats():
     assert_same(*(run(Remembers(h=2, clones=clones)).model.state_dict() for clones in (True, False)), 0)
 
 
+class Hoards(AsyncStrategy):
+    def start(self, server):
+        server.state.deltas = []
+
+    def on_arrival(self, server, update):
+        server.state.deltas.append(update.delta)
+
+
+class HoardsUntilTheEnd(Hoards):
+    def before_result(self, server):
+        server.step(torch.stack(server.state.deltas).mean(0))
+        server.state.deltas.clear()
+
+
+@pytest.mark.parametrize("strategy", [farflung.FedBuff(h=5, buffer_size=50), HoardsUntilTheEnd(h=5)])
+def test_held_updates_reach_the_result_and_stay_held_in_a_longer_run(strategy, tmp_path, capsys):
+    on_equal_nodes = functools.partial(run, network=INSTANT | {"slow_nodes": {}})
+    one_round = run(farflung.FedAvg(h=5), max_steps=5, network=None)
+    assert_same(flat(on_equal_nodes(strategy, max_steps=5, out=tmp_path).model), flat(one_round.model))
+    assert not capsys.readouterr().err
+    longer = on_equal_nodes(strategy, out=tmp_path, resume=True)
+    assert_same(flat(longer.model), flat(on_equal_nodes(strategy).model), 0)
+
+
 def test_a_server_that_never_steps_or_is_starved_is_named(capsys):
-    run(farflung.FedBuff(h=10, buffer_size=50))
+    run(Hoards(h=10))
     assert "never took a step" in capsys.readouterr().err
     run(farflung.DecoupledDiLoCo(h=2), network={"sites": {"here": {"nodes": 4, "bandwidth": "1kbit"}}})
     assert "far less often than once in 2" in capsys.readouterr().err

@@ -66,6 +66,12 @@ class AsyncStrategy(Strategy):
     def before_reply(self, server: Server) -> None:
         """What the server does after the arrivals of one grace period."""
 
+    def before_result(self, server: Server) -> None:
+        """What the server does with the updates that it still holds, when the run has ended.
+
+        It gets a copy of the server, so that the run can be made longer as if it had never ended.
+        """
+
     def outer_step(self) -> OuterStep:
         """What `server.step` does. By default it subtracts its argument."""
         return OuterStep()
@@ -74,7 +80,9 @@ class AsyncStrategy(Strategy):
         is_own = type(self).on_round_end is not AsyncStrategy.on_round_end
         rule = (lambda node: self.on_round_end(node._copy())) if is_own else self.on_round_end
         learners = Learners(rule, self._fragments(), make_codec(self.compress, self.density))
-        serving = Serving(learners, self.outer_step(), self.start, self.on_arrival, self.before_reply)
+        serving = Serving(
+            learners, self.outer_step(), self.start, self.on_arrival, self.before_reply, self.before_result
+        )
         return [Clip(), Step(), learners, serving]
 
     def _fragments(self) -> Fragments:

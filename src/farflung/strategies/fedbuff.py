@@ -15,6 +15,8 @@ class FedBuff(AsyncStrategy):
 
         B ← B + (1 + staleness)^-a · Δ;  on every Kth arrival:  φ ← outer step on φ with gradient B/K;  B ← 0
 
+    The result also gets one step on the arrivals that B still holds when the run ends.
+
     Nguyen et al. 2022, "Federated Learning with Buffered Asynchronous Aggregation", arXiv:2106.06639.
 
     Args:
@@ -43,12 +45,22 @@ class FedBuff(AsyncStrategy):
         server.state.buffer, server.state.arrivals = torch.zeros_like(server.weights), 0
 
     def on_arrival(self, server: Server, update: Update) -> None:
-        state, size = server.state, self.buffer_size or min(10, server.num_nodes)
+        state = server.state
+        size = self._size(server)
         state.buffer.add_(update.delta, alpha=(1 + update.staleness) ** -self.staleness_exponent)
         state.arrivals += 1
         if state.arrivals % size == 0:
             server.step(state.buffer / size)
             state.buffer.zero_()
+
+    def before_result(self, server: Server) -> None:
+        size = self._size(server)
+        if held := server.state.arrivals % size:
+            # Their plain mean would let a single node's round move the result as far as all nodes' rounds do.
+            server.step(server.state.buffer / max(held, min(size, server.num_nodes)))
+
+    def _size(self, server: Server) -> int:
+        return self.buffer_size or min(10, server.num_nodes)
 
     def outer_step(self) -> OuterStep:
         return OuterStep({"name": "sgd", "momentum": self.outer_momentum}, self.outer_lr)

@@ -105,8 +105,13 @@ class AsyncTrainer(Trainer):
 
     def _warn_of_a_poor_result(self, oldest: int) -> None:
         """`oldest` is the greatest age of a node that is present."""
-        if not self.ctx.findings["server_steps"] and self.comm.ledger.syncs:
-            self.observer.warn("The server got updates but never took a step, so the result lacks their work.")
+        assert isinstance(self.job.strategy, AsyncStrategy)
+        applies_held_updates = type(self.job.strategy).before_result is not AsyncStrategy.before_result
+        if self.comm.ledger.syncs and not (self.ctx.findings["server_steps"] or applies_held_updates):
+            self.observer.warn(
+                "The server got updates but never took a step, so the result lacks their work. "
+                "If the strategy holds them back, apply them in its before_result(server)."
+            )
         keeps_statistics = any(getattr(each, "track_running_stats", False) for each in self.job.model.modules())
         if keeps_statistics and oldest < min(SETTLED_AGE, self.steps_done) / 2 and not self.options.bn_batches:
             self.observer.warn(f"The result's running statistics are of only {oldest} steps, as its nodes restarted.")
@@ -193,14 +198,18 @@ class _ActingTrainer(AsyncTrainer):
 
     @torch.no_grad()
     def _update_consensus(self) -> None:
-        """The result is φ less the mean of the work that the server lacks. φ stays, so the run can be made longer."""
+        """The result is φ with the updates that the server holds, and with the mean of the work that it lacks.
+
+        φ itself stays, so the run can be made longer.
+        """
         ages = dict(enumerate(self.ages))
         self.consensus.counted = settled({node: age for node, age in ages.items() if self._present[node]} or ages)
         if self.steps_done == self.length.max_steps:
             total = torch.zeros_like(self.serving.weights)
             for node in filter(self._present.__getitem__, self.ids):
                 total += self.learners.unsent(node - self.ids.start, (each for each, _ in self._uploads[node]))
-            self.consensus.server_weights = self.serving.weights - self.comm.total(total) / max(1, sum(self._present))
+            unsent = self.comm.total(total) / max(1, sum(self._present))
+            self.consensus.server_weights = self.serving.final_weights() - unsent
 
     def _save(self) -> None:
         if not self.serving.weights.isfinite().all():

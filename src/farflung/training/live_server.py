@@ -245,7 +245,7 @@ class LiveServer:
             self._require_finite()
             rests = sorted(self._rests, key=lambda rest: rest[0].first)
             nodes = [each for _, _, of_a_host in rests for each in of_a_host]
-            weights = self._serving.weights - sum(unsent for _, unsent, _ in rests) / max(1, len(nodes))
+            weights = self._serving.final_weights() - sum(unsent for _, unsent, _ in rests) / max(1, len(nodes))
             ages = {index: age for index, (age, _) in enumerate(nodes)}
             self.closing = weights, [nodes[index][1] for index in settled(ages)], max(ages.values(), default=0)
 

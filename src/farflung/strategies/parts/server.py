@@ -1,5 +1,6 @@
 """The server's side of an asynchronous strategy."""
 
+import copy
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,8 +41,9 @@ class Server:
     @property
     def weights(self) -> Tensor:
         """φ, as [D], for reading."""
-        self._lent.append(copy := self._fragment.of(self._whole).clone())
-        return copy
+        lent = self._fragment.of(self._whole).clone()
+        self._lent.append(lent)
+        return lent
 
     @weights.setter
     def weights(self, value: Tensor) -> None:
@@ -70,7 +72,7 @@ class Server:
         """A rule that changes `weights` in place, and takes no step after that, means to change φ."""
         self._fragment, self._lent = fragment, []
         method(self, *arguments)
-        if not all(torch.allclose(copy, fragment.of(self._whole), 0, 0, equal_nan=True) for copy in self._lent):
+        if not all(torch.allclose(lent, fragment.of(self._whole), 0, 0, equal_nan=True) for lent in self._lent):
             raise BadInputError(_ONLY_BY_STEP)
         self._lent = []
 
@@ -101,15 +103,19 @@ class Serving(Stage):
         start: Callable[[Server], None],
         on_arrival: Callable[[Server, Update], None],
         before_reply: Callable[[Server], None],
+        before_result: Callable[[Server], None],
     ) -> None:
         self._learners, self._outer_step = learners, outer_step
         self._start, self._on_arrival, self._before_reply = start, on_arrival, before_reply
+        self._before_result = before_result
 
     def start(self, ctx: Context) -> None:
         self._coding, self._ledger = self._learners.coding, ctx.comm.ledger
+        self._ctx = ctx
         self._server = self.shared.server = Server(ctx, self._coding, self._outer_step)
         self.shared.steps_at_reply = [[0] * len(self._coding.fragments) for _ in range(ctx.num_nodes)]
         self.shared.staleness = {"arrivals": 0, "total": 0, "most": 0}
+        self.shared.awaiting_reply = []  # The fragments that have got updates since `before_reply` last ran for them.
         self._copied: tuple[int, int] | None = None
         self._start(self._server)
 
@@ -130,6 +136,8 @@ class Serving(Stage):
         staleness = server.steps - self.shared.steps_at_reply[node][fragment]
         counts.update(arrivals=counts["arrivals"] + 1, total=counts["total"] + staleness)
         counts["most"] = max(counts["most"], staleness)
+        if fragment not in self.shared.awaiting_reply:
+            self.shared.awaiting_reply.append(fragment)
         server.log("staleness", staleness)
         self._count(Ledger.record_upload, self._coding.sizes.updates[fragment])
         update = Update(node, self._coding.decode(fragment, packet.payload), staleness, packet.work)
@@ -138,6 +146,19 @@ class Serving(Stage):
     def close(self, fragment: int) -> None:
         self._ledger.syncs += self._server.num_nodes > 1
         self._server._call(self._before_reply, self._coding.fragments[fragment])
+        if fragment in self.shared.awaiting_reply:
+            self.shared.awaiting_reply.remove(fragment)
+
+    def final_weights(self) -> Tensor:
+        """Gives φ with the updates that the server still holds. A copy takes those steps, and the server stays."""
+        server = Server(self._ctx, self._coding, self._outer_step)
+        server.load_state_dict(self._server.state_dict())
+        server.state = copy.deepcopy(self._server.state)
+        for fragment in self.shared.awaiting_reply:
+            server._call(self._before_reply, self._coding.fragments[fragment])
+        for part in self._coding.fragments:
+            server._call(self._before_result, part)
+        return server._whole
 
     def reply(self, node: int, fragment: int) -> Tensor:
         """The fragment's weights. Replies share one copy of them, for as long as the server takes no step."""
