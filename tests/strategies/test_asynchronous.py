@@ -340,7 +340,7 @@ def test_a_node_that_has_hardly_trained_does_not_spoil_the_running_statistics(la
     link = {"bandwidth": "1Gbit"}
     network = {"sites": {"a": {"nodes": 3, **link}, "b": {"nodes": 1, **last}}, "between": link}
     options = {"strategy": farflung.AsyncDiLoCo(h=4), "network": network, "max_steps": 60, "processes": processes}
-    result = train(model, TensorDataset(inputs + 20, labels), **options)
+    result = train(model, TensorDataset(inputs + 20, labels), bn_batches=0, **options)
     assert result.model[0].running_mean.mean().item() == pytest.approx(20, abs=0.3)
 
 

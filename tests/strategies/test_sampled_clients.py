@@ -98,7 +98,8 @@ def test_a_new_cohort_takes_the_mean_of_the_buffers():
         seen.append(batch[0].mean(0))
         return cross_entropy(model, batch)
 
-    result = train(model, points(96), strategy=farflung.FedAvg(h=2, participation=0.5), loss=loss, engine="loop")
+    strategy = farflung.FedAvg(h=2, participation=0.5)
+    result = train(model, points(96), strategy=strategy, loss=loss, engine="loop", bn_batches=0)
     assert_same(result.model[0].running_mean, torch.stack(seen).mean(0))
 
 

@@ -1,12 +1,16 @@
 """Each step's batches for the nodes of one process."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from farflung._util.randomness import CPU, seed_globals
+import torch
+
+from farflung._util.randomness import CPU, generator, seed_globals
+from farflung._util.trees import map_batch
 from farflung.data.batches import AtRows, IndexedBatches, MadeBatches, loaded
 from farflung.data.batching import Batcher, BatchRequest, Parts
 from farflung.data.images.augmentation import Augmentation
@@ -54,8 +58,15 @@ class Feed:
         self._ahead_of: dict[int, tuple[int, Iterator[Parts]]] = {}
         self._next_step = self._read = 0
         self._read_by, self._everyone = [0] * len(ids), list[Any]()
+        self._remembered: dict[int, collections.deque[list[Any]]] = {}
+        self._most_batches = 0
+        self._most_nodes = 0
         if batcher.pool and self.shards is None:
             raise BadInputError("loader_workers share out an indexable data set. Leave it out for an iterable.")
+
+    @property
+    def ids(self) -> range:
+        return self._ids
 
     def _stream(self, node: int, source: Shard | Iterable[Any]) -> ShardStream | IterableStream:
         batching = self._batching
@@ -123,6 +134,43 @@ class Feed:
             return loaded(self._batcher.read_windows(self._windows, indices, size))[0], list(map(len, indices))
         return IndexedBatches([stream.shard] * len(steps), indices, size, self._batcher), list(map(len, indices))
 
+    def remember(self, batches: int, nodes: int) -> None:
+        """Keeps so many of an iterable's latest batches, for the nodes that read last. It cannot be read again."""
+        self._most_batches = batches
+        self._most_nodes = nodes
+
+    @property
+    def remembers(self) -> bool:
+        return self.shards is None and self._most_batches > 0
+
+    def met_batches(self, node: int, count: int, steps: int, batcher: Batcher) -> Iterator[tuple[Any, int]]:
+        """Gives up to `count` micro-batches that a node has met in so many steps, with their sizes.
+
+        They have no augmentation, and the global generators are seeded for each. A sample that the training has not
+        read yet might fail, and take a checkpoint with it.
+        """
+        row = node - self._ids.start
+        size = self._batching.micro_batch_size
+        key = self._batching.seed, "met batches", node
+        stream = self._streams[row] if self._streams else None
+        if isinstance(stream, ShardStream):
+            for number, indices in enumerate(stream.earlier_indices(count, steps, generator(*key))):
+                seed_globals(*key, number, device=batcher.device)
+                yield batcher.read(stream.shard, indices[:size]), len(indices[:size])
+            return
+        for number, samples in enumerate(list(self._remembered.get(row, ()))[-count:]):
+            seed_globals(*key, number, device=batcher.device)
+            yield map_batch(torch.clone, batcher.join(samples)), len(samples)  # A loss may change its batch.
+
+    def _remember(self, row: int, samples: list[Any]) -> None:
+        if not self.remembers:
+            return
+        latest = self._remembered.pop(row, collections.deque(maxlen=self._most_batches))
+        latest.append(samples[: self._batching.micro_batch_size])
+        self._remembered[row] = latest
+        if len(self._remembered) > self._most_nodes:
+            del self._remembered[next(iter(self._remembered))]
+
     def _rows(self, step: int) -> Sequence[int]:
         """Where the nodes that compute in this step are among those of this process."""
         cohort, ids = self._batching.cohort, self._ids
@@ -169,28 +217,45 @@ class Feed:
                 for _ in self._samples(step):
                     pass
 
+    def skip_nodes_to(self, node_steps: Sequence[int]) -> None:
+        """Moves iterables past so many steps of each node of the run, where the nodes go at their own pace."""
+        self._read_common_until(-(-sum(node_steps) // self._num_nodes))
+        for row, node in enumerate(self._ids):
+            self._skip_own(row, node_steps[node])
+
     def _samples(self, step: int) -> Iterable[list[Any]]:
         """Each node's samples. The global generators are seeded for the node while they are read and joined."""
         cohort = self._batching.cohort(step) if self._batching.cohort else range(self._num_nodes)
-        self._read_common(step, len(cohort))
+        self._read_common(step, cohort)
         for row in self._rows(step):
             yield self._samples_of(row, step, slice(cohort.index(self._ids[row]), None, len(cohort)))
 
     def _samples_at(self, row: int, step: int, turn: int) -> list[Any]:
         """A common iterable is dealt out in the order of the turns. What a resumed run has used is read again first."""
         done, place = divmod(turn, self._num_nodes)
-        while self._read <= done:
-            self._read_common(self._read + 1, self._num_nodes)
-        for earlier in () if self._common else range(self._read_by[row] + 1, step):
-            self._samples_of(row, earlier, slice(None))
+        self._read_common_until(done + 1)
+        self._skip_own(row, step - 1)
         self._read_by[row] = step
         return self._samples_of(row, step, slice(place, None, self._num_nodes))
 
-    def _read_common(self, step: int, nodes: int) -> None:
+    def _skip_own(self, row: int, done: int) -> None:
+        if not self._common:
+            for step in range(self._read_by[row] + 1, done + 1):
+                self._samples_of(row, step, slice(None))
+                self._read_by[row] = step
+
+    def _read_common_until(self, step: int) -> None:
+        while self._read < step:
+            self._read_common(self._read + 1, range(self._num_nodes))
+
+    def _read_common(self, step: int, cohort: Sequence[int]) -> None:
         self._read = step
         if self._common:
             seed_globals(self._batching.seed, "data", step, device=self._batcher.device)
-            self._everyone = self._common.next(nodes * self._batching.batch_size)
+            self._everyone = self._common.next(len(cohort) * self._batching.batch_size)
+            for place, node in enumerate(cohort):
+                if node in self._ids:
+                    self._remember(node - self._ids.start, self._everyone[place :: len(cohort)])
 
     def _samples_of(self, row: int, step: int, of_common: slice) -> list[Any]:
         seed_globals(self._batching.seed, "data", self._ids[row], step, device=self._batcher.device)
@@ -198,7 +263,9 @@ class Feed:
             return self._everyone[of_common]
         if isinstance(stream := self._streams[row], ShardStream):
             return stream.shard.samples(stream.indices(step))
-        return stream.next(self._batching.batch_size)
+        samples = stream.next(self._batching.batch_size)
+        self._remember(row, samples)
+        return samples
 
 
 class PrefetchingFeed(Feed):

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from farflung._util.randomness import generator
@@ -30,6 +31,12 @@ class ShardStream:
             order = permutation(len(self.shard), generator("order", *self._key, number), self.shard.lazy)
             self._pass, self._order = number, pick(self.shard.indices, order)
         return self._order[position * self._batch_size : (position + 1) * self._batch_size]
+
+    def earlier_indices(self, count: int, steps: int, draws: torch.Generator) -> list[Tensor]:
+        """Picks up to `count` different batches among the first so many steps', and full ones if there are any."""
+        full = max(1, len(self.shard) // self._batch_size)
+        chosen = torch.randperm(min(full, steps), generator=draws)[:count]
+        return [self.indices(done + 1) for done in chosen.tolist()]
 
 
 def steps_per_pass(samples: int, batch_size: int, drop_last: bool) -> int:

@@ -18,7 +18,7 @@ from farflung.nodes.nodes import Nodes
 
 _NUMBERS_AT_ONCE = 2**21  # Bounds the scratch memory, whatever the model's size.
 
-Refresh = Callable[[nn.Module, list[str]], None]
+Refresh = Callable[[nn.Module, list[str], Purpose], None]
 Evaluating = Callable[[], contextlib.AbstractContextManager[None]]
 
 
@@ -93,7 +93,7 @@ class Consensus:
             with nodes.placement.computing(self.model):
                 directions = fit_spectral_norms(self.model, directions)
         if self._refresh:
-            self._refresh(self.model, directions)
+            self._refresh(self.model, directions, purpose)
 
     def mean_buffers(self, purpose: Purpose) -> dict[str, tuple[Tensor, bool]]:
         """Each with whether it is a direction on which the nodes disagree."""

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from farflung._util.trees import map_tensors
 from farflung.comm.live.link import Link
 from farflung.comm.live.messages import UNTRAINED, Position, Version
 from farflung.errors import BadInputError, PeerLostError
@@ -43,6 +44,7 @@ class AsyncLiveTrainer(HostTrainer, AsyncTrainer):
         self._waited = self._worked_at = 0.0
         self._has_computed = self._is_open = self._is_admitted = False
         self._result: dict[str, Any] | None = None
+        self._closing_model: dict[str, Any] | None = None
         sizes, steps, protocol = self.learners.coding.sizes, self.length.max_steps, self.protocol()
         self._server = (
             LiveServer(self._host, self.serving, protocol, sizes, self.comm.ledger, steps) if 0 in self.ids else None
@@ -87,7 +89,7 @@ class AsyncLiveTrainer(HostTrainer, AsyncTrainer):
         """Reads what has come, and takes a step with each node that can."""
         self._check()
         if self._server and self._server.closing and self._is_open:
-            self._publish(self._server)
+            self._close(self._server)
         if not self._link:
             self._wait_while(self._connect)
         due = [node for node, left in self._steps_left.items() if left]
@@ -161,6 +163,9 @@ class AsyncLiveTrainer(HostTrainer, AsyncTrainer):
             self._send("rest", unsent, list(zip(self.ages[self.ids.start : self.ids.stop], buffers, strict=True)))
         self._steps_left = {}
 
+    def _on_measure(self, model: dict[str, Any], members: list[int]) -> None:
+        self._send("statistics", self._refresh.sums(self._loaded(model), members, self.length.max_steps))
+
     def _on_result(self, result: dict[str, Any]) -> None:
         self._result = result
         if not self._is_admitted:  # It came too late, and has nothing to say of the earlier steps.
@@ -169,15 +174,40 @@ class AsyncLiveTrainer(HostTrainer, AsyncTrainer):
 
     # The end.
 
-    def _publish(self, server: LiveServer) -> None:
+    def _close(self, server: LiveServer) -> None:
+        """Makes the result, and publishes it once the hosts have measured its statistics. Call it until then."""
         assert server.closing
-        self.consensus.server_weights, self.consensus.node_buffers, oldest = server.closing
+        weights, buffers, oldest = server.closing
+        if self._closing_model is None:
+            self.consensus.server_weights = weights
+            self.consensus.node_buffers = buffers
+            self.consensus.load_mean()
+            self.consensus.node_buffers = None
+            self._closing_model = map_tensors(torch.clone, self.consensus.state_dict())
+            if self._refresh.estimates:
+                server.ask_for_statistics(self._closing_model)
+        answers = server.statistics() if self._refresh.estimates else []
+        if answers is None:
+            return
+        model = self._loaded(self._closing_model)
+        if answers:
+            self._refresh.apply(model, torch.stack(answers).sum(0))
+        self._publish(server, oldest)
+        self._closing_model = None
+
+    def _loaded(self, state: dict[str, Any]) -> nn.Module:
+        """Gives the consensus model with these weights and buffers."""
+        self.consensus.agreed = state
         self.consensus.load_mean()
+        self.consensus.agreed = None
+        return self.consensus.model
+
+    def _publish(self, server: LiveServer, oldest: int) -> None:
         with server.lock:
             findings = {"node_steps": server.history.node_steps, **self.serving.findings()}
             record = {"findings": findings, "first_weights": self.first_weights, "history": server.history.packed()}
             server.publish({"model": self.consensus.state_dict(), "oldest": oldest, **record})
-        self._is_open, self.consensus.node_buffers = False, None
+        self._is_open = False
 
     def _take_result(self) -> None:
         assert self._result

@@ -113,7 +113,7 @@ class AsyncTrainer(Trainer):
                 "If the strategy holds them back, apply them in its before_result(server)."
             )
         keeps_statistics = any(getattr(each, "track_running_stats", False) for each in self.job.model.modules())
-        if keeps_statistics and oldest < min(SETTLED_AGE, self.steps_done) / 2 and not self.options.bn_batches:
+        if keeps_statistics and oldest < min(SETTLED_AGE, self.steps_done) / 2 and not self._refresh.estimates:
             self.observer.warn(f"The result's running statistics are of only {oldest} steps, as its nodes restarted.")
 
     def _take_a_stretch(self, first: int, triggers: Triggers) -> None:
@@ -204,6 +204,9 @@ class _ActingTrainer(AsyncTrainer):
         """
         ages = dict(enumerate(self.ages))
         self.consensus.counted = settled({node: age for node, age in ages.items() if self._present[node]} or ages)
+        self._refresh.present = [node for node in ages if self._present[node]]
+        if self.feed.remembers:
+            self.feed.skip_nodes_to(self.node_steps)
         if self.steps_done == self.length.max_steps:
             total = torch.zeros_like(self.serving.weights)
             for node in filter(self._present.__getitem__, self.ids):

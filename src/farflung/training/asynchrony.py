@@ -29,8 +29,6 @@ def check_asynchronous(options: Options, pricing: Pricing, optimizer: Optimizer 
         return
     for name in [name for name in PRICING_OPTIONS if getattr(pricing, name) is not None]:
         raise BadInputError(f"Real hosts set the pace of this run, so {name} would have no effect. Leave it out.")
-    if options.bn_batches:
-        raise BadInputError("bn_batches needs every node's data in one place. Leave it out of this live run.")
 
 
 def network_facts(pricing: Pricing, num_nodes: int) -> dict[str, str]:

@@ -38,12 +38,16 @@ _WEIGHT_OF_A_STEP = 0.2  # In a node's pace.
 
 @dataclasses.dataclass(eq=False)
 class _Peer:
-    """It `has_rested` once it has sent its nodes' work that no update holds, and their ages and buffers."""
+    """It `has_rested` once it has sent its nodes' work that no update holds, and their ages and buffers.
+
+    Its `statistics` are what its data gives for the BatchNorm layers of the result.
+    """
 
     seat: Seat
     link: Link
     is_admitted: bool = False
     has_rested: bool = False
+    statistics: Tensor | None = None
 
 
 class LiveServer:
@@ -78,6 +82,22 @@ class LiveServer:
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._listen, self._serve)]
         for thread in self._threads:
             thread.start()
+
+    def ask_for_statistics(self, model: dict[str, Any]) -> None:
+        """Sends the result to the hosts that have ended with the run, since each has only its own nodes' data."""
+        with self.lock:
+            peers = self._peers_at_the_end()
+            self._tell(peers, "measure", model, [node for peer in peers for node in peer.seat.nodes])
+
+    def statistics(self) -> list[Tensor] | None:
+        """Gives the answers of those hosts that are still there, once all of them have answered."""
+        with self.lock:
+            peers = self._peers_at_the_end()
+            answers = [peer.statistics for peer in peers if peer.statistics is not None]
+            return answers if len(answers) == len(peers) else None
+
+    def _peers_at_the_end(self) -> list[_Peer]:
+        return sorted((peer for peer in self._peers if peer.has_rested), key=lambda peer: peer.seat.first)
 
     def publish(self, result: dict[str, Any]) -> None:
         with self.lock:
@@ -239,6 +259,9 @@ class LiveServer:
     def _on_rest(self, peer: _Peer, unsent: Tensor, buffers: list[tuple[int, _Buffers]]) -> None:
         peer.has_rested = True
         self._rests.append((peer.seat, unsent, buffers))
+
+    def _on_statistics(self, peer: _Peer, sums: Tensor) -> None:
+        peer.statistics = sums
 
     def _close_if_all_have_rested(self) -> None:
         if self._is_over and not self.closing and all(peer.has_rested or not peer.is_admitted for peer in self._peers):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import time
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ from farflung.errors import FarflungError, Interrupted, PeerLostError
 from farflung.nodes.consensus import Consensus
 from farflung.nodes.modules import frozen, replicate
 from farflung.nodes.nodes import Nodes
+from farflung.nodes.optimizers import has_modes
 from farflung.optim.factory import amplifies_rounding
 from farflung.runfolder import exports, saving
 from farflung.runfolder.checkpoint import MODEL_KEY, SHARED, checkpoints_in, node_key
@@ -33,6 +35,7 @@ from farflung.runfolder.traffic import TrafficRecord
 from farflung.sharding.overview import overview
 from farflung.strategies.cohorts import Cohorts
 from farflung.strategies.core import Context
+from farflung.strategies.parts.outer_sync import OuterSync
 from farflung.strategies.pipeline import Pipeline
 from farflung.training import resuming
 from farflung.training.agreement import require_same_run, take_first_weights
@@ -248,7 +251,7 @@ class Trainer:
         """For a subclass to set up its own parts, before a checkpoint is loaded."""
 
     def _skip_data(self) -> None:
-        if self.steps_done < self.length.max_steps:
+        if self.steps_done < self.length.max_steps or self.feed.remembers:
             self.feed.skip_to(self.steps_done)
 
     def _shard_sizes(self) -> tuple[int, ...] | None:
@@ -294,13 +297,32 @@ class Trainer:
 
     def _make_evaluator(self, batcher: Batcher, comm: Comm) -> Evaluator:
         options, nodes, loss = self.options, self.nodes, loss_on_device(self.options, self.nodes)
-        self._refresh = BufferRefresh(options, nodes.modules[0], self.feed.shards, batcher, loss, comm)
+        trainer = weakref.proxy(self)  # A cycle would keep the nodes in memory after the run.
+        self._refresh = BufferRefresh(
+            options,
+            nodes.modules[0],
+            self.feed,
+            batcher,
+            loss,
+            comm,
+            self.job.sampling,
+            statistics_fit=self._nodes_run_the_consensus(),
+            steps_done=lambda: trainer.steps_done,
+        )
         ctx = self.ctx  # Sampled clients get new optimizers in each round.
         evaluating = (lambda: ctx.optimizers.evaluating()) if self.job.optimizer else contextlib.nullcontext
         self.consensus = Consensus(nodes, comm, True, self._refresh, evaluating)
         batch_size = options.val_batch_size or 4 * options.samples_per_pass
         users_loss = options.loss is not None
         return Evaluator(self.consensus, nodes.identical, comm, self.world, loss, users_loss, batcher, batch_size)
+
+    def _nodes_run_the_consensus(self) -> bool:
+        """Whether their forward passes have the consensus weights, but for the optimizer's last small steps."""
+        job = self.job
+        if job.is_asynchronous or (job.optimizer and has_modes(self.ctx.optimizers.first)):
+            return False
+        has_outer_step = any(isinstance(stage, OuterSync) for stage in job.strategy.stages())
+        return job.strategy.identical or (job.num_nodes == 1 and not has_outer_step)
 
     def _resume(self, folder: RunFolder, stored: dict[str, Any]) -> None:
         world, ids, record, strategy = self.world, self.ids, self._record, self.job.strategy
