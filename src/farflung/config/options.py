@@ -30,7 +30,6 @@ from farflung.strategies.catalog import STRATEGIES, strategy_traits
 from farflung.strategies.core import Strategy
 
 MOST_NODES, MOST_PROCESSES = 1_000_000, 256
-EDITION = 2
 
 
 def _listed_ids(value: Any) -> Any:
@@ -90,8 +89,12 @@ class Update(Group):
     strategy: Named | InstanceOf[Strategy] = option(
         "diloco", "how the nodes communicate", catalog=STRATEGIES, implies=strategy_traits
     )
-    optimizer: OptimizerSpec = option(
-        "adamw", "each node's optimizer", optional=True, catalog=OPTIMIZERS, needs=[OPTIMIZER]
+    optimizer: OptimizerSpec | None = option(
+        None,
+        "each node's optimizer",
+        unset="muon for a language model or a named one from scratch, else adamw",
+        catalog=OPTIMIZERS,
+        needs=[OPTIMIZER],
     )
     lr: Rate | None = option(
         None,
@@ -220,9 +223,6 @@ class Batches(Group):
     shuffle: bool = option(True, "draw the samples in a random order, not the given one")
     steps_per_epoch: Count | None = option(None, "an epoch's length", unset="a pass over the largest shard")
     seed: CountOrZero = option(0, "fixes the first weights, the data order and every other random choice")
-    edition: Annotated[int, Field(ge=1, le=EDITION)] = option(
-        EDITION, "1 keeps the first release's behaviour, which a resume of one of its runs does by itself"
-    )
 
 
 class Length(Group):

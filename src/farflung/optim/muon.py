@@ -49,8 +49,8 @@ class MuonWithAdamW(Optimizer):
         ns_dtype: Literal["bfloat16"] | None = None,
     ) -> None:
         muon = {"momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
-        muon |= {"use_muon": use_muon, "convolutions": convolutions, "ns_dtype": ns_dtype}
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "betas": betas, **muon})
+        choices = {"use_muon": use_muon, "convolutions": convolutions, "ns_dtype": ns_dtype}
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "betas": betas, **muon, **choices})
         self.outer: set[Tensor] = set()
 
     def __getstate__(self) -> dict[str, Any]:

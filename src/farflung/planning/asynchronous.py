@@ -43,7 +43,7 @@ def asynchronous_cost(
     sizes, protocol = coding.sizes, protocol_of(strategy, everyone, coding)
     least = _least_bandwidth(protocol, sizes, network, step_seconds, goal) if everyone > 1 else 0.0
     if everyone * steps > _MOST_NODE_STEPS:
-        steps = min(steps, strategy.h * max(_LEAST_ROUNDS, _MOST_NODE_STEPS // (everyone * strategy.h)))
+        steps = min(steps, protocol.h * max(_LEAST_ROUNDS, _MOST_NODE_STEPS // (everyone * protocol.h)))
         network = network.sample(min(everyone, max(_LEAST_NODES, _MOST_NODE_STEPS // steps)))
     count = len(network.sites)
     if isinstance(protocol, Syncer):

@@ -58,12 +58,13 @@ def forecast(
     name: str, options: Options, workload: Workload, network: Network, step_seconds: float, whole_rounds: bool = False
 ) -> Forecast:
     """With `whole_rounds`, the steps after the last sync do not lower the bytes, just as in a longer run."""
-    num_nodes, strategy = len(network.sites), make_strategy(options.strategy)
-    options = for_node_count(options, num_nodes, sampling := sampling_of(strategy, num_nodes, options.seed))
-    length, factory = (
-        run_length(options, workload.shard_sizes, {}, workload.tokens_per_sample, sampling),
-        optimizer_factory(options, strategy),
-    )
+    num_nodes = len(network.sites)
+    strategy = make_strategy(options.strategy)
+    sampling = sampling_of(strategy.for_run(None, num_nodes), num_nodes, options.seed)
+    options = for_node_count(options, num_nodes, sampling)
+    length = run_length(options, workload.shard_sizes, {}, workload.tokens_per_sample, sampling)
+    strategy = strategy.for_run(length.planned_steps, num_nodes)
+    factory = optimizer_factory(options, strategy, workload.suits_muon)
     if (steps := length.max_steps) > MOST_STEPS:
         raise BadInputError(f"A plan covers at most {MOST_STEPS:,} steps. Lower max_steps; its figures are per step.")
     lr, optimizer_bytes = strategy.default_lr if options.lr is None else options.lr, 0

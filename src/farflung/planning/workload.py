@@ -21,6 +21,7 @@ from farflung.models.meta import META, build_on_meta, emptied
 from farflung.nodes.modules import replicate
 from farflung.training.casting import cast
 from farflung.training.datasets import Datasets
+from farflung.training.default_optimizer import suits_muon
 from farflung.training.initial_model import check_weights, checked_module, sizes_for
 
 MOST_PARAMETERS = 10**13
@@ -34,6 +35,7 @@ class Workload:
     model: nn.Module
     shard_sizes: tuple[int, ...] | None
     tokens_per_sample: float | None
+    suits_muon: bool
 
     @property
     def parameters(self) -> int:
@@ -61,6 +63,7 @@ def make_workload(options: Options, num_nodes: int, parameters: int | None) -> W
         sizes = datasets.model_sizes(for_text) if choice and {*MODELS.supplied} & choice.parameter_names else {}
         sizes = sizes if choice or parameters else sizes_for(options.model, options, datasets)
         tokens_per_sample = datasets.tokens_per_sample() if options.max_tokens else 0
+        for_text = for_text or datasets.text is not None
 
     def build() -> nn.Module:
         given: Any = without_weights(choice) if choice else options.model
@@ -74,7 +77,8 @@ def make_workload(options: Options, num_nodes: int, parameters: int | None) -> W
         cast(model, getattr(torch, options.dtype))
     check_weights(model)
     name = choice.name if choice else "a transformer" if parameters else "a model"
-    return Workload(name, model, shard_sizes, tokens_per_sample)
+    for_muon = not parameters and suits_muon(model, choice, options, on_text=for_text)
+    return Workload(name, model, shard_sizes, tokens_per_sample, for_muon)
 
 
 def transformer_of(parameters: int) -> nn.Module:

@@ -1,4 +1,4 @@
-from typing import ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 
@@ -9,6 +9,7 @@ from farflung.strategies.asynchronous import AsyncStrategy
 from farflung.strategies.core.search_space import OUTER_MOMENTA, OUTER_RATES, SearchSpace
 from farflung.strategies.parts.server import Server
 from farflung.strategies.parts.updates import Update
+from farflung.strategies.periodic import outer_defaults
 
 
 class AsyncDiLoCo(AsyncStrategy):
@@ -21,12 +22,12 @@ class AsyncDiLoCo(AsyncStrategy):
     Liu et al. 2024, "Asynchronous Local-SGD Training for Language Modeling", arXiv:2401.09135.
 
     Args:
-        h: the steps in a round of the fastest node.
+        h: the steps in a round of the fastest node (default: by the run's length).
         grace: nodes that arrive within so many steps of the fastest node restart from the same φ.
         compress: send Δ as bf16, int8, int4, int2, topk or by your own codec, with error feedback.
         density: send only this share of Δ, the largest entries, in that form.
-        outer_lr: ε.
-        outer_momentum: β.
+        outer_lr: ε (default: 1).
+        outer_momentum: β (default: by the number of rounds and nodes).
         period: P (default: the number of nodes). With 1, each arrival is a whole Nesterov step.
         activation: c, the share of the momentum that each arrival applies at once, at most 1/P.
         dynamic: a node's round has ⌊H · its speed / the greatest speed⌋ steps, and not H.
@@ -38,27 +39,36 @@ class AsyncDiLoCo(AsyncStrategy):
         "outer_momentum": OUTER_MOMENTA,
     }
 
-    outer_lr: Rate = 0.7
-    outer_momentum: BelowOne = 0.9
+    outer_lr: Rate | None = None
+    outer_momentum: BelowOne | None = None
     period: Count | None = None
     activation: Decay = 0.0
     dynamic: bool = True
+
+    def defaults_for(self, steps: int, num_nodes: int) -> dict[str, Any]:
+        defaults = super().defaults_for(steps, num_nodes)
+        period = self.period or num_nodes
+        updates = steps / (self.h or defaults["h"]) * num_nodes / period
+        return defaults | outer_defaults(updates, period)
 
     def start(self, server: Server) -> None:
         server.state.buffer, server.state.momentum = torch.zeros_like(server.weights), torch.zeros_like(server.weights)
 
     def on_arrival(self, server: Server, update: Update) -> None:
-        period, beta, c = self.period or server.num_nodes, self.outer_momentum, self.activation
+        period = self.period or server.num_nodes
+        rate = cast(float, self.outer_lr)  # The run has filled in these two.
+        beta = cast(float, self.outer_momentum)
+        c = self.activation
         buffer, momentum = server.state.buffer.add_(update.delta), server.state.momentum
         if (server.steps + 1) % period == 0:
             momentum.mul_(beta).add_(buffer, alpha=1 / period)
             buffer.zero_()
             c = 1 - c * period + c
-        server.step(self.outer_lr * (c * beta * momentum + update.delta / period))
+        server.step(rate * (c * beta * momentum + update.delta / period))
 
     def _protocol(self, num_nodes: int, fragments: int) -> RoundTrips:
         if self.activation * (period := self.period or num_nodes) > 1:
             raise BadInputError(
                 f"With a period of {period:,}, strategy.activation can be at most 1/{period}. Lower it."
             )
-        return RoundTrips(self.h, self.grace, self.dynamic)
+        return RoundTrips(self._rounds.h, self.grace, self.dynamic)

@@ -4,11 +4,11 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from farflung._util.validation import Count, NonNegative, Share
+from farflung._util.validation import NonNegative, Share
 from farflung.errors import BadInputError
 from farflung.network.protocols import RoundTrips, ServerProtocol
 from farflung.nodes.layout import FlatLayout
-from farflung.strategies.core import Stage, Strategy
+from farflung.strategies.core import Stage
 from farflung.strategies.core.search_space import CODECS, ROUND_LENGTHS, SearchSpace
 from farflung.strategies.parts.codecs import CodecSpec, make_codec
 from farflung.strategies.parts.fragments import Fragments
@@ -17,24 +17,23 @@ from farflung.strategies.parts.outer_step import OuterStep
 from farflung.strategies.parts.server import Server, Serving
 from farflung.strategies.parts.stages import Clip, Step
 from farflung.strategies.parts.updates import Coding, Update
+from farflung.strategies.periodic import Periodic
 
 
-class AsyncStrategy(Strategy):
+class AsyncStrategy(Periodic):
     """The base of strategies whose nodes go at their own pace.
 
     A node takes H local steps, sends what `on_round_end` gives, and goes on from the weights in the server's reply.
 
     Args:
-        h: a node's steps in a round.
+        h: a node's steps in a round (default: by the run's length).
         grace: nodes that arrive within so many steps of the fastest node get the same reply.
         compress: send updates as bf16, int8, int4, int2, topk or by your own codec, with error feedback.
         density: send only this share of an update, the largest entries, in that form.
     """
 
-    _borrowed = "density", "fragments", "pattern"
     search_space: ClassVar[SearchSpace] = {"h": ROUND_LENGTHS, "compress": CODECS}
 
-    h: Count = 100
     grace: NonNegative = 0.0
     compress: CodecSpec | None = None
     density: Share | None = None
@@ -89,7 +88,7 @@ class AsyncStrategy(Strategy):
         return Fragments(1)
 
     def _protocol(self, num_nodes: int, fragments: int) -> ServerProtocol:
-        return RoundTrips(self.h, self.grace)
+        return RoundTrips(self._rounds.h, self.grace)
 
 
 def coding_of(strategy: AsyncStrategy, layout: FlatLayout, like: Tensor) -> Coding:

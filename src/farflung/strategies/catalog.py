@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from farflung._util.choices import Catalog, Named, describe
@@ -85,23 +85,24 @@ def default_options(strategy: Strategy) -> dict[str, Any]:
     return {field.name: describe(field.default) for field in fields if field.default is not dataclasses.MISSING}
 
 
-def leaves_to_others(strategy: str | Strategy, option: str, others: Iterable[str | Strategy]) -> bool:
-    """Whether an option that is given for several strategies is meant for others, as `compress` is beside `ddp`."""
+def admits(strategy: str | Strategy, option: str, value: Any) -> bool:
+    """Whether the strategy has the option, and takes this value for it. `ddp` has `compress`, but takes no int4."""
+    name, _, inner = option.partition(".")
+    if name not in STRATEGIES.parameters(STRATEGIES.find(strategy)[1]):
+        return False
+    try:
+        STRATEGIES.check(cast(Any, strategy), {} if inner else {name: value})
+    except BadInputError:
+        return False
+    return True
 
-    def borrows(each: str | Strategy) -> bool:
-        kind = STRATEGIES.find(each)[1]
-        return isinstance(kind, type) and issubclass(kind, Strategy) and kind._borrows(option)
 
-    takers = (each for each in others if option in STRATEGIES.parameters(STRATEGIES.find(each)[1]))
-    return borrows(strategy) and not all(map(borrows, takers))
-
-
-def default_optimizer(strategy: Any) -> str:
-    """That of a strategy, however it is given. Whoever makes the strategy names a bad one."""
+def default_optimizer(strategy: Any) -> str | None:
+    """That of a strategy, however it is given, if it has one. Whoever makes the strategy names a bad one."""
     name = strategy.get("name") if isinstance(strategy, Mapping) else strategy
     with contextlib.suppress(BadInputError, AttributeError):
-        return str(cast(Any, STRATEGIES.find(cast(Any, name))[1]).default_optimizer)
-    return Strategy.default_optimizer
+        return cast(type[Strategy], STRATEGIES.find(cast(Any, name))[1]).default_optimizer
+    return None
 
 
 def strategy_traits(strategy: str | Strategy) -> dict[str, Any]:

@@ -26,7 +26,6 @@ class DDP(Strategy):
     """
 
     identical = True
-    _borrowed = ("compress",)
 
     compress: Literal["bf16"] | None = None
     shampoo_group_size: Count | None = None

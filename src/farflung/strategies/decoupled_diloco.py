@@ -1,4 +1,4 @@
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from farflung._util.validation import BelowOne, Count, NonNegative, Rate
 from farflung.errors import BadInputError
@@ -7,9 +7,10 @@ from farflung.strategies.asynchronous import AsyncStrategy
 from farflung.strategies.core.search_space import OUTER_MOMENTA, OUTER_RATES, SearchSpace
 from farflung.strategies.parts.aggregators import Direction, Mean
 from farflung.strategies.parts.fragments import Fragments, Pattern
-from farflung.strategies.parts.outer_step import OuterStep
+from farflung.strategies.parts.outer_step import OuterStep, outer_sgd
 from farflung.strategies.parts.server import Server
 from farflung.strategies.parts.updates import Update
+from farflung.strategies.periodic import outer_defaults
 
 
 class DecoupledDiLoCo(AsyncStrategy):
@@ -20,7 +21,7 @@ class DecoupledDiLoCo(AsyncStrategy):
     Douillard et al. 2026, "Decoupled DiLoCo for Resilient Distributed Pre-training", arXiv:2604.21428.
 
     Args:
-        h: the least number of steps between two turns of one fragment.
+        h: the least number of steps between two turns of one fragment (default: by the run's length).
         grace: the steps of the fastest node for which the syncer waits for further learners, after the quorum.
         compress: send Δ as bf16, int8, int4, int2, topk or by your own codec, with error feedback.
         density: send only this share of Δ, the largest entries, in that form.
@@ -28,8 +29,8 @@ class DecoupledDiLoCo(AsyncStrategy):
         fragments: how many parts of the model take turns (default: 4, or as many as the layers and H allow).
         pattern: strided assigns the layers to them in turn; sequential keeps neighbours together.
         aggregate: direction, or the weighted mean.
-        outer_lr: the outer rate.
-        outer_momentum: the outer Nesterov momentum.
+        outer_lr: the outer rate (default: 1).
+        outer_momentum: the outer Nesterov momentum (default: by the number of rounds and nodes).
     """
 
     search_space: ClassVar[SearchSpace] = {
@@ -38,14 +39,17 @@ class DecoupledDiLoCo(AsyncStrategy):
         "outer_momentum": OUTER_MOMENTA,
     }
 
-    h: Count = 24
     grace: NonNegative = 1.0
     quorum: Count = 1
     fragments: Count | None = None
     pattern: Pattern = "strided"
     aggregate: Literal["direction", "mean"] = "direction"
-    outer_lr: Rate = 0.7
-    outer_momentum: BelowOne = 0.9
+    outer_lr: Rate | None = None
+    outer_momentum: BelowOne | None = None
+
+    def defaults_for(self, steps: int, num_nodes: int) -> dict[str, Any]:
+        defaults = super().defaults_for(steps, num_nodes)
+        return defaults | outer_defaults(steps / (self.h or defaults["h"]), num_nodes)
 
     def start(self, server: Server) -> None:
         server.state.deltas, server.state.weights = [], []
@@ -62,15 +66,17 @@ class DecoupledDiLoCo(AsyncStrategy):
         server.state.deltas, server.state.weights = [], []
 
     def outer_step(self) -> OuterStep:
-        sgd = {"name": "sgd", "momentum": self.outer_momentum, "nesterov": self.outer_momentum > 0}
-        return OuterStep(sgd, self.outer_lr)
+        return OuterStep(outer_sgd(self.outer_momentum), self.outer_lr)
+
+    def _shortest_round(self) -> int:
+        return self.fragments or 1
 
     def _fragments(self) -> Fragments:
-        if (self.fragments or 1) > self.h:
+        if (self.fragments or 1) > self._rounds.h:
             raise BadInputError("Each fragment needs a step of its own. Raise strategy.h, or lower strategy.fragments.")
-        return Fragments(self.fragments, self.pattern, most=min(4, self.h))
+        return Fragments(self.fragments, self.pattern, most=min(4, self._rounds.h))
 
     def _protocol(self, num_nodes: int, fragments: int) -> Syncer:
         if self.quorum > num_nodes:
             raise BadInputError(f"{num_nodes:,} nodes make no quorum of {self.quorum:,}. Lower strategy.quorum.")
-        return Syncer(self.h, self.grace, fragments, self.quorum)
+        return Syncer(self._rounds.h, self.grace, fragments, self.quorum)

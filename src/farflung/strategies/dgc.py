@@ -1,7 +1,7 @@
 import bisect
 import math
 from collections.abc import Hashable, Sequence
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -17,8 +17,7 @@ from farflung.strategies.parts.stages import Clip
 Epochs = Annotated[str, Field(pattern=r"^\d{1,6} ?epochs?$")]
 
 PHASES = 4  # As many as the paper's warm-up has epochs.
-WARMUP_SHARE = 0.25  # Of the schedule. With a tenth, a short run ends hardly better than with no warm-up.
-WARMUP_WITHOUT_A_LENGTH = 400
+WARMUP_SHARE = 0.25  # Of the run. With a tenth, a short run ends hardly better than with no warm-up.
 EPOCH_WITHOUT_A_LENGTH = 100
 
 
@@ -37,7 +36,7 @@ class DGC(Strategy):
         masking: drop the momentum of entries that were sent.
         warmup: how long the share takes to fall, geometrically and in phases, to `density`. Give steps, which make
             four equal phases; epochs such as "4epochs", which are a phase each; or a list of each phase's last step
-            (default: a quarter of the schedule, or 400 steps where its length is not known).
+            (default: a quarter of the run).
     """
 
     identical = True
@@ -57,6 +56,9 @@ class DGC(Strategy):
         if isinstance(self.warmup, list) and self.warmup != sorted(self.warmup):
             raise BadInputError("strategy.warmup lists the last step of each phase. Put them in rising order.")
 
+    def defaults_for(self, steps: int, num_nodes: int) -> dict[str, Any]:
+        return {"warmup": round(WARMUP_SHARE * steps)}
+
     def density_at(self, ctx: Context) -> float:
         """The share of each tensor that is sent in this step."""
         ends = self._ends_of_phases(ctx.plan)
@@ -71,10 +73,9 @@ class DGC(Strategy):
             epochs = int(self.warmup.partition("epoch")[0])
             epoch = plan.steps_per_epoch or EPOCH_WITHOUT_A_LENGTH
             return range(epoch, epochs * epoch + 1, epoch)
-        steps = self.warmup
-        if steps is None:
-            steps = round(WARMUP_SHARE * plan.schedule_steps) if plan.schedule_steps else WARMUP_WITHOUT_A_LENGTH
-        return [math.ceil(phase * steps / PHASES) for phase in range(1, PHASES + 1)]
+        if self.warmup is None:
+            return self.for_run(plan.schedule_steps, 1)._ends_of_phases(plan)
+        return [math.ceil(phase * self.warmup / PHASES) for phase in range(1, PHASES + 1)]
 
     def stages(self) -> list[Stage]:
         return [Clip(per_root_of_nodes=True), CompressedMomentum(self)]

@@ -1,24 +1,24 @@
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from farflung._util.validation import BelowOne, ChosenWithout, Count, CountOrZero, Decay, NonNegative, Rate, Share
 from farflung.errors import BadInputError
-from farflung.optim.factory import OptimizerFactory, OptimizerSpec
+from farflung.optim.factory import OptimizerSpec
 from farflung.optim.schedules import ScheduleSpec
-from farflung.strategies.core import Stage, Strategy
+from farflung.strategies.core import SHORT_RUN, Stage
 from farflung.strategies.core.search_space import CODECS, OUTER_MOMENTA, OUTER_RATES, ROUND_LENGTHS, SearchSpace
 from farflung.strategies.parts.aggregators import AggregatorSpec
 from farflung.strategies.parts.codecs import CodecSpec, make_codec
 from farflung.strategies.parts.eager import EagerSync
 from farflung.strategies.parts.fragments import Fragments, Pattern
-from farflung.strategies.parts.outer_step import Merge, OuterStep
+from farflung.strategies.parts.outer_step import Merge, OuterStep, outer_sgd
 from farflung.strategies.parts.outer_sync import OuterSync
 from farflung.strategies.parts.proximal import local_steps
-from farflung.strategies.parts.stages import Every
+from farflung.strategies.periodic import Periodic, outer_defaults
 
 _FOR_SGD = ChosenWithout("outer_optimizer")
 
 
-class DiLoCo(Strategy):
+class DiLoCo(Periodic):
     """Local steps, and after every H of them an outer optimizer's step on how far the nodes have moved.
 
         Δ = mean(φ - θ_i);  φ ← outer step on φ with gradient Δ;  θ_i ← φ
@@ -27,11 +27,11 @@ class DiLoCo(Strategy):
     arXiv:2311.08105.
 
     Args:
-        h: steps between outer updates.
-        outer_lr: the outer rate (default: 0.7).
-        outer_momentum: the outer SGD's momentum (default: 0.9).
+        h: steps between outer updates (default: by the run's length).
+        outer_lr: the outer rate (default: 1 for SGD, else 0.01).
+        outer_momentum: the outer SGD's momentum (default: by the number of rounds and nodes).
         outer_nesterov: whether that momentum is Nesterov's (default: true).
-        outer_optimizer: any torch optimizer in place of that SGD, given as the inner one is.
+        outer_optimizer: another torch optimizer in place of that SGD, given as the inner one is.
         outer_schedule: a schedule for the outer rate, given as the inner one is.
         compress: send Δ as bf16, int8, int4, int2, topk or by your own codec, with error feedback.
         density: send only this share of Δ, the largest entries, in that form.
@@ -46,8 +46,6 @@ class DiLoCo(Strategy):
     """
 
     survives_outages = True
-    _borrowed: ClassVar[tuple[str, ...]] = "density", "fragments", "pattern", "delay", "mixing"
-    _outer_sgd: ClassVar = {"outer_lr": 0.7, "outer_momentum": 0.9, "outer_nesterov": True}
     _usual_fragments: ClassVar[int | None] = 1
     search_space: ClassVar[SearchSpace] = {
         "h": ROUND_LENGTHS,
@@ -56,7 +54,6 @@ class DiLoCo(Strategy):
         "compress": CODECS,
     }
 
-    h: Count = 100
     outer_lr: Annotated[Rate | None, _FOR_SGD] = None
     outer_momentum: Annotated[BelowOne | None, _FOR_SGD] = None
     outer_nesterov: Annotated[bool | None, _FOR_SGD] = None
@@ -75,11 +72,9 @@ class DiLoCo(Strategy):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.outer_optimizer is None:
-            for option, default in self._outer_sgd.items():
-                if getattr(self, option) is None:
-                    object.__setattr__(self, option, default)
-        elif self.outer_momentum is not None or self.outer_nesterov is not None:
+        if self.outer_optimizer == "sgd":
+            object.__setattr__(self, "outer_optimizer", None)
+        if self.outer_optimizer and (self.outer_momentum is not None or self.outer_nesterov is not None):
             raise BadInputError(
                 "outer_momentum and outer_nesterov belong to the default outer SGD. "
                 "Leave them out, and set such options on outer_optimizer itself."
@@ -88,19 +83,29 @@ class DiLoCo(Strategy):
             raise BadInputError("strategy.pattern assigns the layers to fragments. Set two or more, or leave it out.")
         self._sync()
 
-    def outer_recipe(self) -> OptimizerFactory:
-        nesterov = bool(self.outer_nesterov and self.outer_momentum)
-        sgd = {"name": "sgd", "momentum": self.outer_momentum, "nesterov": nesterov}
-        return OptimizerFactory(self.outer_optimizer or sgd, self.outer_lr, default_lr=0.01)
+    def defaults_for(self, steps: int, num_nodes: int) -> dict[str, Any]:
+        defaults = super().defaults_for(steps, num_nodes)
+        if self.outer_optimizer:
+            return defaults
+        rounds = steps / (self.h or defaults["h"])
+        return defaults | outer_defaults(rounds, num_nodes) | {"outer_nesterov": True}
+
+    def _shortest_round(self) -> int:
+        return max(2 * self.delay, self.fragments or 1)
+
+    def _outer_step(self) -> OuterStep:
+        options = self.for_run(SHORT_RUN, 1)
+        optimizer = options.outer_optimizer or outer_sgd(options.outer_momentum, options.outer_nesterov)
+        return OuterStep(optimizer, options.outer_lr, options.outer_schedule)
 
     def _sync(self, delay: int | None = None) -> OuterSync:
         delay = self.delay if delay is None else delay
         return (EagerSync if self.eager else OuterSync)(
-            Every(self.h),
+            self._rounds,
             fragments=Fragments(self.fragments or self._usual_fragments, self.pattern),
             codec=make_codec(self.compress, self.density),
             aggregator=self.aggregate,
-            outer_step=OuterStep(self.outer_recipe(), schedule=self.outer_schedule),
+            outer_step=self._outer_step(),
             merge=Merge((0.5 if delay else 0) if self.mixing is None else self.mixing),
             delay=delay,
             participation=self.participation,

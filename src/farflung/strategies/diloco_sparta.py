@@ -16,7 +16,6 @@ class DiLoCoSPARTA(SPARTA, DiLoCo):
     """
 
     survives_outages = False
-    _borrowed = "density", "fragments", "pattern", "mixing"
     search_space: ClassVar[SearchSpace] = {**DiLoCo.search_space, **SPARTA.search_space}
 
     def _sync(self, delay: int | None = None) -> OuterSync:

@@ -2,23 +2,24 @@ from typing import ClassVar
 
 from farflung._util.validation import Count, NonNegative, Share
 from farflung.errors import BadInputError
-from farflung.strategies.core import Stage, Strategy
+from farflung.strategies.core import Stage
 from farflung.strategies.core.search_space import CODECS, ROUND_LENGTHS, SearchSpace
 from farflung.strategies.parts.averaging import Average
 from farflung.strategies.parts.codecs import CodecSpec, make_codec
 from farflung.strategies.parts.outer_sync import OuterSync
 from farflung.strategies.parts.proximal import local_steps
-from farflung.strategies.parts.stages import Clip, Every, Step
+from farflung.strategies.parts.stages import Clip, Step
+from farflung.strategies.periodic import Periodic
 
 
-class FedAvg(Strategy):
+class FedAvg(Periodic):
     """Local steps, and an average of the weights after every H of them. Also known as local SGD.
 
     McMahan et al. 2017, "Communication-Efficient Learning of Deep Networks from Decentralized Data",
     arXiv:1602.05629.
 
     Args:
-        h: steps between averages.
+        h: steps between averages (default: by the run's length).
         island_size: average only inside random groups of this size, drawn anew each round.
         weighted: weigh each node by the size of its shard.
         compress: send the weights' change by a codec, such as int4, with error feedback.
@@ -29,7 +30,6 @@ class FedAvg(Strategy):
     survives_outages = True
     search_space: ClassVar[SearchSpace] = {"h": ROUND_LENGTHS, "compress": CODECS}
 
-    h: Count = 100
     island_size: Count | None = None
     weighted: bool = False
     compress: CodecSpec | None = None
@@ -47,7 +47,7 @@ class FedAvg(Strategy):
                 )
 
     def stages(self) -> list[Stage]:
-        if not (self.compress or self.participation or self.proximal):
-            return [Clip(), Step(), Average(Every(self.h), self.island_size, self.weighted)]
-        sync = OuterSync(Every(self.h), codec=self.compress, weighted=self.weighted, participation=self.participation)
+        if self.island_size:
+            return [Clip(), Step(), Average(self._rounds, self.island_size, self.weighted)]
+        sync = OuterSync(self._rounds, codec=self.compress, weighted=self.weighted, participation=self.participation)
         return [*local_steps(self.proximal, sync), sync]

@@ -20,7 +20,7 @@ class FedBuff(AsyncStrategy):
     Nguyen et al. 2022, "Federated Learning with Buffered Asynchronous Aggregation", arXiv:2106.06639.
 
     Args:
-        h: a node's steps in a round.
+        h: a node's steps in a round (default: by the run's length).
         grace: nodes that arrive within so many steps of the fastest node restart from the same φ.
         compress: send Δ as bf16, int8, int4, int2, topk or by your own codec, with error feedback.
         density: send only this share of Δ, the largest entries, in that form.

@@ -1,6 +1,3 @@
-from typing import ClassVar
-
-from farflung._util.validation import Count
 from farflung.errors import BadInputError
 from farflung.strategies.core import Context, Stage
 from farflung.strategies.diloco import DiLoCo
@@ -8,15 +5,12 @@ from farflung.strategies.parts.stages import Step
 
 
 class MuLoCo(DiLoCo):
-    """DiLoCo with Muon inside, and by default an outer rate of 0.9 and a momentum of 0.8, which suit 8 nodes.
+    """DiLoCo with Muon inside, whatever the model.
 
     Thérien et al. 2025, "MuLoCo: Muon is a practical inner optimizer for DiLoCo", arXiv:2505.23725.
     """
 
     default_optimizer = "muon"
-    _outer_sgd: ClassVar = {"outer_lr": 0.9, "outer_momentum": 0.8, "outer_nesterov": True}
-
-    h: Count = 30
 
     def stages(self) -> list[Stage]:
         return [MuonStep() if isinstance(stage, Step) else stage for stage in super().stages()]

@@ -4,17 +4,18 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from farflung._util.validation import BelowOne, Count, Rate
+from farflung._util.validation import BelowOne, Rate
 from farflung.comm.graph import Graph
 from farflung.comm.transport import finished
-from farflung.strategies.core import Context, Stage, Strategy
+from farflung.strategies.core import Context, Stage
 from farflung.strategies.core.search_space import OUTER_MOMENTA, OUTER_RATES, ROUND_LENGTHS, SearchSpace
 from farflung.strategies.parts.outer_step import OuterStep
 from farflung.strategies.parts.outer_sync import OuterSync, Prepared
-from farflung.strategies.parts.stages import Clip, Every, Step
+from farflung.strategies.parts.stages import Clip, Step
+from farflung.strategies.periodic import Periodic
 
 
-class NoLoCo(Strategy):
+class NoLoCo(Periodic):
     """DiLoCo without a collective over all nodes: each has its own anchor, and meets one random partner per round.
 
         m_i ← outer_momentum · m_i + outer_lr · (the pair's mean θ - φ_i);  φ_i ← φ_i + m_i;  θ_i ← φ_i
@@ -23,14 +24,13 @@ class NoLoCo(Strategy):
     arXiv:2506.10911.
 
     Args:
-        h: steps between outer updates.
+        h: steps between outer updates (default: by the run's length).
         outer_lr, outer_momentum: those of the outer update.
     """
 
     survives_outages = True
     search_space: ClassVar[SearchSpace] = {"h": ROUND_LENGTHS, "outer_lr": OUTER_RATES, "outer_momentum": OUTER_MOMENTA}
 
-    h: Count = 50
     outer_lr: Rate = 0.7
     outer_momentum: BelowOne = 0.5
 
@@ -48,7 +48,7 @@ class PairSync(OuterSync):
 
     def __init__(self, options: NoLoCo) -> None:
         sgd = {"name": "sgd", "momentum": options.outer_momentum}
-        super().__init__(Every(options.h), outer_step=OuterStep(sgd, options.outer_lr))
+        super().__init__(options._rounds, outer_step=OuterStep(sgd, options.outer_lr))
         self.options = options
 
     def traffic_key(self, ctx: Context) -> Hashable:

@@ -11,23 +11,21 @@ from farflung._util.profiling import phase
 from farflung._util.trees import map_tensors
 from farflung.comm.ledger import Events
 from farflung.errors import BadInputError
-from farflung.nodes.optimizer_state import widened
 from farflung.strategies.core import Context, Stage, Strategy
-from farflung.strategies.format_1 import upgraded
 from farflung.strategies.parts.stages import Clip
 
 
 class Pipeline:
     def __init__(self, strategy: Strategy, ctx: Context) -> None:
         self.ctx = ctx
+        self.strategy = strategy
         self._optimizer_is = None if strategy.own_update else "shared" if strategy.identical else "per node"
         self.stages = list(strategy.stages())
         if ctx.plan.clip_norm is not None and not any(isinstance(stage, Clip) for stage in self.stages):
             raise BadInputError(f"{type(strategy).__name__} has no Clip stage. Add one, or leave out clip_norm.")
-        self._named = state.by_name([stage for stage in self.stages if isinstance(stage, Stage)])
-        self._imports_narrow_state = False
+        self.named_stages = state.by_name([stage for stage in self.stages if isinstance(stage, Stage)])
         self._restored: set[str] = set()
-        for stage in self._named.values():
+        for stage in self.named_stages.values():
             self._start(stage)
         self.export_row(0)  # State of the wrong form should fail now, and not at the first checkpoint.
 
@@ -56,7 +54,6 @@ class Pipeline:
             "ledger": {"totals": dict(ledger.totals), "syncs": ledger.syncs},
             "stages": {name: state.export_shared(own) for name, own in self._states("shared").items() if own},
             "optimizer": self.ctx.optimizers.export_row(0) if self._optimizer_is == "shared" else None,
-            **({"widened": True} if self.ctx.layout.is_widened else {}),
         }
 
     def export_stages(self, row: int) -> dict[str, Any]:
@@ -80,8 +77,6 @@ class Pipeline:
     @torch.no_grad()
     def import_shared(self, tree: dict[str, Any]) -> None:
         ledger = self.ctx.comm.ledger
-        self._imports_narrow_state = self.ctx.layout.is_widened and "widened" not in tree
-        tree = self.in_row_type(tree)
         for own, saved in self._paired("shared", tree["stages"]):
             own.update(state.import_shared(own, saved, ledger))
         ledger.totals, ledger.syncs = dict(tree["ledger"]["totals"]), tree["ledger"]["syncs"]
@@ -90,35 +85,24 @@ class Pipeline:
 
     @torch.no_grad()
     def import_row(self, row: int, tree: dict[str, Any]) -> None:
-        tree = self.in_row_type(tree)
         for own, saved in self._paired("per_node", tree["stages"]):
             own.update(state.import_row(own, saved, row, len(self.ctx.node_ids)))
         if self._optimizer_is == "per node":
             self.ctx.optimizers.import_row(row, tree["optimizer"])
 
-    def in_row_type(self, tree: dict[str, Any]) -> dict[str, Any]:
-        """Widens the stages' and the optimizer's state, if the one being imported was kept in the weights' 16 bits."""
-        if not self._imports_narrow_state:
-            return tree
-        layout = self.ctx.layout
-        return tree | {key: widened(tree.get(key), layout.dtype, layout.row_dtype) for key in ("stages", "optimizer")}
-
     def start_added_stages(self, warn: Callable[[str], None]) -> None:
         """Call this after the imports, so that what those stages take from the weights comes from the restored ones."""
-        for name, stage in self._named.items():
+        for name, stage in self.named_stages.items():
             if name not in self._restored and (vars(stage.shared) or vars(stage.per_node)):
                 warn(f"No state was saved for the stage {name}, so it starts afresh.")
                 self._start(stage)
         self._restored.clear()
-        self._imports_narrow_state = False
 
     def _states(self, kind: str) -> dict[str, dict[str, Any]]:
-        return {name: vars(getattr(stage, kind)) for name, stage in self._named.items()}
+        return {name: vars(getattr(stage, kind)) for name, stage in self.named_stages.items()}
 
     def _paired(self, kind: str, saved: Any) -> list[tuple[dict[str, Any], Any]]:
         states = self._states(kind)
-        if isinstance(saved, list):
-            saved = state.named_format_1(upgraded(saved, kind, self._named, self.ctx), states)
         for name in [name for name in saved if name not in states]:
             raise BadInputError(
                 f"The saved state belongs to a stage {name}, but the strategy's stages are {', '.join(states)}. "

@@ -9,7 +9,7 @@ from farflung.errors import BadInputError
 from farflung.optim.schedules import end_of_part
 from farflung.strategies.core import Context, Stage, Strategy
 from farflung.strategies.core.search_space import CODECS, Range, SearchSpace
-from farflung.strategies.parts.averaging import Average, average_
+from farflung.strategies.parts.averaging import average_
 from farflung.strategies.parts.codecs import CodecSpec, make_codec
 from farflung.strategies.parts.outer_sync import OuterSync
 from farflung.strategies.parts.stages import Clip, Rounds, Step
@@ -53,6 +53,9 @@ class QSR(Strategy):
         super().__post_init__()
         make_codec(self.compress)
 
+    def inner_optimizer(self) -> str | None:
+        return "adamw" if self.average_m or self.average_v else super().inner_optimizer()
+
     def round_length(self, done: int, lr: float, warmup_steps: int, total_steps: int) -> int:
         """H for the round that starts after `done` steps at the rate `lr`."""
         if self.alpha == 0 or done < (warmup_steps if self.warmup_steps is None else self.warmup_steps):
@@ -65,7 +68,7 @@ class QSR(Strategy):
     def stages(self) -> list[Stage]:
         rounds = GrowingRounds(self)
         moments = ["exp_avg"] * self.average_m + ["exp_avg_sq"] * self.average_v
-        average = OuterSync(rounds, codec=self.compress) if self.compress else Average(rounds)
+        average = OuterSync(rounds, codec=self.compress)
         return [rounds, Clip(), Step(), average, *(AverageMoment(rounds, m) for m in moments)]
 
 

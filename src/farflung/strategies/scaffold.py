@@ -3,15 +3,16 @@ from typing import ClassVar
 
 import torch
 
-from farflung._util.validation import Count, NonNegative, Rate, Share
-from farflung.strategies.core import Context, Stage, Strategy
+from farflung._util.validation import NonNegative, Rate, Share
+from farflung.strategies.core import Context, Stage
 from farflung.strategies.core.search_space import OUTER_RATES, ROUND_LENGTHS, SearchSpace
 from farflung.strategies.parts.outer_step import OuterStep
 from farflung.strategies.parts.outer_sync import OuterSync
-from farflung.strategies.parts.stages import Clip, Every
+from farflung.strategies.parts.stages import Clip
+from farflung.strategies.periodic import Periodic
 
 
-class SCAFFOLD(Strategy):
+class SCAFFOLD(Periodic):
     """Local SGD whose drift is corrected by control variates: c_i on each node, and their mean c.
 
         θ_i ← θ_i - lr · (g_i - c_i + c) in each step, and at the end of a round, with Δ_i = φ - θ_i,
@@ -21,7 +22,7 @@ class SCAFFOLD(Strategy):
     arXiv:1910.06378.
 
     Args:
-        h: steps in a round.
+        h: steps in a round (default: by the run's length).
         outer_lr: the server's rate.
         weight_decay: added to the gradient, as in SGD.
         participation: the share of the nodes that a server samples for each round.
@@ -31,13 +32,12 @@ class SCAFFOLD(Strategy):
     default_lr = 0.1
     search_space: ClassVar[SearchSpace] = {"h": ROUND_LENGTHS, "outer_lr": OUTER_RATES}
 
-    h: Count = 100
     outer_lr: Rate = 1.0
     weight_decay: NonNegative = 0.0
     participation: Share | None = None
 
     def stages(self) -> list[Stage]:
-        sync = OuterSync(Every(self.h), outer_step=OuterStep("sgd", self.outer_lr), participation=self.participation)
+        sync = OuterSync(self._rounds, outer_step=OuterStep("sgd", self.outer_lr), participation=self.participation)
         return [Clip(), CorrectedStep(self.weight_decay, sync), sync]
 
 

@@ -1,6 +1,5 @@
 """Stages' state as plain trees of tensors and numbers, and back."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,27 +23,6 @@ def by_name(stages: Sequence[Stage]) -> dict[str, Stage]:
         for index, name in enumerate(names)
     ]
     return dict(zip(numbered, stages, strict=True))
-
-
-def named_format_1(saved: list[dict[str, Any]], current: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Format 1 lists the stages' state by position. Where stages have been added since, its keys tell whose it is."""
-    named: dict[str, Any] = {}
-    kinds = [frozenset(state) for state in saved if state]
-    if len(set(kinds)) < len(kinds) or set(kinds) - set(map(frozenset, current.values())):
-        warnings.warn("The saved state is of format 1, so the stages must be in the order they had then.", stacklevel=2)
-    for keys in set(kinds):
-        states = [state for state in saved if state.keys() == keys]
-        names = [name for name, state in current.items() if state.keys() == keys]
-        if len(names) == len(states):
-            named.update(zip(names, states, strict=True))
-        elif len(saved) == len(current):  # Some stage makes its state only once it runs.
-            return dict(zip(current, saved, strict=True))
-        else:
-            raise BadInputError(
-                f"The saved state is of format 1, and it is not clear which stage keeps {', '.join(sorted(keys))}. "
-                "Resume for one step with the stages that saved it, and change them after that."
-            )
-    return named
 
 
 def export_shared(tree: Any) -> Any:

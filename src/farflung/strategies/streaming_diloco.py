@@ -11,4 +11,3 @@ class StreamingDiLoCo(DiLoCo):
     """
 
     _usual_fragments = None
-    _borrowed = ("density",)

@@ -1,5 +1,6 @@
 """Turns options into the objects that they stand for, and refuses bad ones before anything starts."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,6 @@ from farflung.nodes.modules import frozen, trainable
 from farflung.nodes.optimizer_state import export_state
 from farflung.optim.factory import OptimizerFactory, peak_rate
 from farflung.optim.schedules import SCHEDULES
-from farflung.runfolder.folder import RunFolder
 from farflung.runfolder.origin import INPUTS
 from farflung.runfolder.weights import holds_only_adapters
 from farflung.sharding.spmd import require_devices
@@ -28,6 +28,7 @@ from farflung.strategies.cohorts import Sampling, sampling_of
 from farflung.strategies.core import Strategy
 from farflung.training.agreement import BASE_CHECKSUM, model_facts
 from farflung.training.asynchrony import check_asynchronous, network_facts
+from farflung.training.default_optimizer import names_an_optimizer, optimizer_spec, suits_muon
 from farflung.training.devices import choose_device, nccl_refusal
 from farflung.training.fingerprints import checksum
 from farflung.training.initial_model import initial_model
@@ -49,15 +50,13 @@ class Job:
     """
 
     def __init__(self, options: Options, started: float, launch: Launch | None = None) -> None:
-        if options.join and options.out and RunFolder(options.out).read_config().get("join"):
-            options = options.replace(resume=True)  # A host is started again with the same command.
-        options = in_its_stored_edition(options)
         options.check_needs(has_folder=options.out is not None)
         if options.loss:
             check_loss(options.loss)
         self.layout, self.started = choose_layout(options, launch), started
         self.num_nodes = self.layout.num_nodes
-        self.strategy = make_strategy(options.strategy)
+        self._strategy_as_given = make_strategy(options.strategy)
+        self.strategy = self._strategy_as_given.for_run(None, self.num_nodes)
         self.is_asynchronous = isinstance(self.strategy, AsyncStrategy)
         if (options.join or options.replay) and not self.is_asynchronous:
             require_live_strategy(self.strategy)
@@ -67,13 +66,15 @@ class Job:
         options.check_needs(is_priced=self.pricing.names_links or self.is_asynchronous)
         self.pricing.links(self.num_nodes)
         schedule = options.schedule if callable(options.schedule) else SCHEDULES.choose(options.schedule)
-        self.optimizer = optimizer_factory(options, self.strategy)
+        optimizer_factory(options, self.strategy, True)  # A bad one is refused before the data is read.
 
         choice = MODELS.choose(options.model) if isinstance(options.model, str | Mapping) else None
         options, self.datasets = datasets_for(options, self.num_nodes, needs_of(choice) if choice else Needs())
         self.model, model_settings = initial_model(options, choice, self.datasets)
         self.tokens_per_sample = self.datasets.tokens_per_sample() if options.max_tokens else None
-        if self.optimizer and options.edition > 1:
+        for_muon = suits_muon(self.model, choice, options, on_text=self.datasets.text is not None)
+        self.optimizer = optimizer_factory(options, self.strategy, for_muon)
+        if self.optimizer:
             self.optimizer.fit_to(self.model)
         self.parameter_count = sum(parameter.numel() for parameter in self.model.parameters())
         self.options = self.datasets.options = options.replace(model=self.model)  # Or workers would get both models.
@@ -104,7 +105,7 @@ class Job:
         if options.backend == "nccl" and self.device.type != "cuda":
             raise nccl_refusal(self.layout.processes, 0)
 
-        self.settings = options.record() | {
+        self.settings: dict[str, Any] = options.record() | {
             "strategy": describe_strategy(self.strategy),
             "optimizer": self.optimizer and self.optimizer.description,
             **model_settings,
@@ -120,18 +121,28 @@ class Job:
             "lr": self.lr,
             "dtype": str(self.dtype).removeprefix("torch.") if len(self.dtypes) == 1 else options.dtype,
         }
+        with contextlib.suppress(BadInputError):  # Epochs of the nodes' own data have no length before that is read.
+            self.fit_to(self.length())
+
+    def fit_to(self, length: RunLength) -> None:
+        """Gives the strategy's unset options the values that suit a run of this length."""
+        self.strategy = self._strategy_as_given.for_run(length.planned_steps, self.num_nodes)
+        self.sampling = sampling_of(self.strategy, self.num_nodes, self.options.seed)
+        self.settings["strategy"] = describe_strategy(self.strategy)
+
+    def chosen(self) -> dict[str, Any]:
+        """The settings of the strategy and the optimizer that the user has left to farflung."""
+        given = describe_strategy(self._strategy_as_given)
+        chosen = {f"strategy.{key}": value for key, value in self.settings["strategy"].items() if value != given[key]}
+        if self.optimizer and not names_an_optimizer(self.options):
+            chosen["optimizer"] = self.optimizer.description["name"]
+        if self.options.lr is None and not callable(self.options.optimizer):
+            chosen["lr"] = self.lr
+        return chosen
 
     def length(self) -> RunLength:
         """That of a new run, as far as this process can tell without reading a node's own data."""
         return run_length(self.options, self.datasets.shard_sizes, {}, self.tokens_per_sample, self.sampling)
-
-
-def in_its_stored_edition(options: Options) -> Options:
-    """A run goes on with the behaviour that it began with. Those of the first release record no edition."""
-    stored = RunFolder(options.out).read_config() if options.resume and options.out else {}
-    if stored and vars(options).get("edition", began_with := stored.get("edition", 1)) != began_with:
-        raise BadInputError(f"Cannot resume {options.out}: it began in edition {began_with}. Leave out edition.")
-    return options.replace(edition=began_with) if stored else options
 
 
 def for_node_count(options: Options, num_nodes: int, sampling: Sampling | None) -> Options:
@@ -148,9 +159,9 @@ def for_node_count(options: Options, num_nodes: int, sampling: Sampling | None) 
     return options.replace(batch_size=options.total_batch_size // num_nodes, total_batch_size=None)
 
 
-def optimizer_factory(options: Options, strategy: Strategy) -> OptimizerFactory | None:
+def optimizer_factory(options: Options, strategy: Strategy, model_suits_muon: bool = False) -> OptimizerFactory | None:
     options.check_needs(strategy=describe_strategy(strategy)["name"], **strategy_traits(strategy))
     if strategy.own_update:
         return None
-    spec = vars(options).get("optimizer", strategy.default_optimizer)
+    spec = optimizer_spec(options, strategy, model_suits_muon)
     return OptimizerFactory(spec, options.lr, strategy.default_lr, options.param_groups)

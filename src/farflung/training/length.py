@@ -24,6 +24,12 @@ class RunLength:
     schedule: Schedule
     val_interval: int
 
+    @property
+    def planned_steps(self) -> int:
+        """The length that a strategy's defaults go by. A run that stops early in its schedule is a part of that."""
+        longest = self.max_steps**2  # By default, a longer one would not end its first round.
+        return min(max(self.max_steps, self.schedule.steps), longest)
+
     def settings(self, validates: bool) -> dict[str, Any]:
         return {
             "max_steps": self.max_steps,

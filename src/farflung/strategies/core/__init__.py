@@ -1,7 +1,7 @@
 """What every strategy and every part is written against."""
 
-from farflung.strategies.core.base import Stage, Strategy, same_in_every_step
+from farflung.strategies.core.base import SHORT_RUN, Stage, Strategy, same_in_every_step
 from farflung.strategies.core.context import Context, Outages, RunSettings
 from farflung.strategies.core.search_space import Range
 
-__all__ = ["Context", "Outages", "Range", "RunSettings", "Stage", "Strategy", "same_in_every_step"]
+__all__ = ["SHORT_RUN", "Context", "Outages", "Range", "RunSettings", "Stage", "Strategy", "same_in_every_step"]

@@ -3,11 +3,14 @@
 import dataclasses
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ClassVar, cast, dataclass_transform
+from typing import Any, ClassVar, Self, cast, dataclass_transform
 
 from farflung._util.validation import annotations_of, checked
 from farflung.strategies.core.context import Context
 from farflung.strategies.core.search_space import SearchSpace
+
+SHORT_RUN = 100
+"""The steps that are assumed where a run's length is not known. What suits them is safe in a longer run."""
 
 
 class Stage:
@@ -60,7 +63,7 @@ class Strategy:
     Attributes:
         identical: all nodes keep the same weights, so weights and optimizer state are stored once.
         default_lr: the learning rate when the user gives none.
-        default_optimizer: the inner optimizer when the user names none.
+        default_optimizer: the inner optimizer when the user names none. With None, the model decides.
         own_update: the strategy has an update rule of its own and takes no optimizer.
         survives_outages: its stages ask `ctx.present` who takes part in a round.
         search_space: for `tune`, a `Range` or a list of choices for some of its options, and perhaps for `lr`.
@@ -69,11 +72,10 @@ class Strategy:
     option_prefix: ClassVar[str] = "strategy."
     identical: ClassVar[bool] = False
     default_lr: ClassVar[float] = 3e-3
-    default_optimizer: ClassVar[str] = "adamw"
+    default_optimizer: ClassVar[str | None] = None
     own_update: ClassVar[bool] = False
     survives_outages: ClassVar[bool] = False
     search_space: ClassVar[SearchSpace] = {}
-    _borrowed: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
@@ -83,10 +85,19 @@ class Strategy:
         for name in (field.name for field in dataclasses.fields(self)):
             object.__setattr__(self, name, checked(self.option_prefix + name, getattr(self, name), kinds[name]))
 
-    @classmethod
-    def _borrows(cls, option: str) -> bool:
-        """Then it leaves the option to another strategy whose own it is."""
-        return option in cls._borrowed
+    def inner_optimizer(self) -> str | None:
+        """The optimizer that these options call for, if the user names none."""
+        return self.default_optimizer
+
+    def defaults_for(self, steps: int, num_nodes: int) -> dict[str, Any]:
+        """Values that suit a run of that size, for the options that the user may leave at None."""
+        return {}
+
+    def for_run(self, steps: int | None, num_nodes: int) -> Self:
+        """This strategy with its unset options filled in by `defaults_for`."""
+        defaults = self.defaults_for(steps or SHORT_RUN, num_nodes)
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **unset) if unset else self
 
     def stages(self) -> Sequence[Stage | Callable[[Context], None]]:
         """New stages, in the order they run. A stage without state can be a plain function."""

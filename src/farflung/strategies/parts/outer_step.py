@@ -27,14 +27,19 @@ class OuterStep:
 
     def __init__(
         self,
-        optimizer: OptimizerSpec | OptimizerFactory = "sgd",
+        optimizer: OptimizerSpec = "sgd",
         lr: float | None = None,
         schedule: ScheduleSpec | None = None,
     ) -> None:
         kind = OPTIMIZERS.choose(optimizer).target if isinstance(optimizer, str | Mapping) else optimizer
         lr = 1.0 if lr is None and kind is SGD else lr
-        self.factory = optimizer if isinstance(optimizer, OptimizerFactory) else OptimizerFactory(optimizer, lr, 0.01)
+        self.factory = OptimizerFactory(optimizer, lr, 0.01)
         self.schedule = schedule and make_schedule(schedule, 1, 0).shape
+
+
+def outer_sgd(momentum: float | None, nesterov: bool | None = True) -> dict[str, Any]:
+    """Names SGD with that momentum. torch refuses Nesterov's form where there is none."""
+    return {"name": "sgd", "momentum": momentum or 0.0, "nesterov": bool(nesterov and momentum)}
 
 
 class Merge:
@@ -60,6 +65,8 @@ class OuterOptimizer:
         self._device = anchors.device
         owners = ctx.node_ids if anchors.ndim > 1 else ["all"]
         self._keys: list[Key] = [(ctx.plan.seed, "outer optimizer", owner) for owner in owners]
+        with seeded_globals(*self._keys[0], device=self._device):
+            step.factory.fit_to(ctx.nodes.modules[0])
         self._optimizers: list[Optimizer] = []
         for key, tensors in zip(self._keys, self._tensors, strict=True):
             with seeded_globals(*key, device=self._device):

@@ -1,0 +1,38 @@
+"""Strategies that sync after every H local steps, and the rule for the settings that their user leaves unset."""
+
+import math
+from typing import Any
+
+from farflung._util.validation import Count
+from farflung.strategies.core import SHORT_RUN, Strategy
+from farflung.strategies.parts.stages import Every
+
+_LONGEST_ROUND = 100
+
+
+class Periodic(Strategy):
+    """The base of strategies with rounds of H steps. By default H is the square root of the run's length."""
+
+    h: Count | None = None
+
+    def defaults_for(self, steps: int, num_nodes: int) -> dict[str, Any]:
+        h = min(round(math.sqrt(steps)), _LONGEST_ROUND)
+        return {"h": max(h, self._shortest_round())}
+
+    def _shortest_round(self) -> int:
+        """The least H that the other options allow."""
+        return 1
+
+    @property
+    def _rounds(self) -> Every:
+        return Every(self.h or self.defaults_for(SHORT_RUN, 1)["h"])
+
+
+def outer_defaults(rounds: float, num_nodes: int) -> dict[str, float]:
+    """The outer rate and Nesterov momentum for a run of so many rounds.
+
+    Momentum β remembers about 1 / (1 - β) rounds, which must be few beside the whole run. It also lengthens the
+    steps by that factor, which pays only as far as the mean over the nodes has removed their noise.
+    """
+    memory = max(1.0, min(math.sqrt(rounds / 8), num_nodes, 10))
+    return {"outer_lr": 1.0, "outer_momentum": round(1 - 1 / memory, 2)}

@@ -1,0 +1,55 @@
+"""The inner optimizer of a run whose user and strategy name none: Muon where it measures better, else AdamW."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from torch import nn
+
+from farflung._util.choices import Choice
+from farflung.config.options import Options
+from farflung.engine.default_loss import shifts_labels
+from farflung.models.catalog import MODELS
+from farflung.nodes.modules import frozen
+from farflung.optim.factory import OPTIMIZERS, OptimizerSpec
+from farflung.optim.muon import MuonWithAdamW, has_hidden_matrix
+from farflung.sharding.mesh import WEIGHT_MODES
+from farflung.strategies.core import Strategy
+
+
+def suits_muon(model: nn.Module, choice: Choice | None, options: Options, on_text: bool) -> bool:
+    """Whether it is a language model or a named one, and starts from random weights.
+
+    Args:
+        choice: the model's name with its options, unless it was given as a Python object.
+    """
+    if options.init_from or options.lora or frozen(model) or not has_hidden_matrix(model):
+        return False
+    settings = choice.defaults | choice.options if choice else {}
+    if "pretrained" in settings:
+        return not settings["pretrained"]
+    if choice and choice.name in MODELS.entries:
+        return True
+    was_loaded = any(getattr(part, "name_or_path", None) for part in model.modules())
+    return (on_text or shifts_labels(model)) and not was_loaded
+
+
+def names_an_optimizer(options: Options) -> bool:
+    given = options.optimizer
+    return "name" in given if isinstance(given, Mapping) else given is not None
+
+
+def optimizer_spec(options: Options, strategy: Strategy, model_suits_muon: bool) -> OptimizerSpec:
+    """The user's optimizer, with the default name if the user gave none."""
+    given: Any = options.optimizer or {}
+    if names_an_optimizer(options):
+        return cast(OptimizerSpec, given)
+    by_model = "muon" if model_suits_muon and _allows_muon(options, given) else "adamw"
+    return {"name": strategy.inner_optimizer() or by_model, **given}
+
+
+def _allows_muon(options: Options, given: Mapping[str, Any]) -> bool:
+    """Muon needs whole matrices, and lacks some of AdamW's options, such as `eps`."""
+    if any(mode in WEIGHT_MODES for mode in options.sharding):
+        return False
+    used = {key.replace("-", "_") for settings in (given, *(options.param_groups or {}).values()) for key in settings}
+    return used <= {"lr", *OPTIMIZERS.parameters(MuonWithAdamW)}
