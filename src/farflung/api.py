@@ -1,6 +1,5 @@
 """`farflung.train`."""
 
-import numbers
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,24 +10,27 @@ import torch
 from torch import nn
 
 from farflung._util.choices import Named
+from farflung._util.validation import checked
 from farflung.config.options import Options
+from farflung.config.recipes import flatten
 from farflung.data.batching import Collate
 from farflung.engine.losses import Loss
 from farflung.experiments.results import Result
 from farflung.launch.launcher import run_to_end
 from farflung.optim.factory import OptimizerSpec, ParamGroups
 from farflung.reports.runs import run_in_memory
+from farflung.runfolder.stored_options import continues_a_run, with_stored_options
 from farflung.sharding.mesh import Mode
 from farflung.strategies.core import Strategy
 from farflung.training.monitoring.observer import StepInfo
 
 
 def train(
-    model: nn.Module | Callable[[], nn.Module] | Named = Options.model,
+    model: nn.Module | Callable[[], nn.Module] | Named | None = None,
     train_data: Any = None,
     val_data: Any = None,
     *,
-    strategy: Strategy | Named = Options.strategy,
+    strategy: Strategy | Named | None = None,
     optimizer: OptimizerSpec | None = None,
     tokenizer: Any = None,
     lora: int | Mapping[str, Any] | None = None,
@@ -38,38 +40,37 @@ def train(
     subset: float | None = None,
     normalize: Literal["none"] | Sequence[float] | Sequence[Sequence[float]] | None = None,
     image_size: int | None = None,
-    skip_bad_images: bool = Options.skip_bad_images,
-    augment: Literal["none", "crop-flip", "resized-crop"] = Options.augment,
+    skip_bad_images: bool | None = None,
+    augment: Literal["none", "crop-flip", "resized-crop"] | None = None,
     crop_padding: int | None = None,
     randaugment_depth: int | None = None,
     randaugment_magnitude: int | None = None,
     mixup: float | None = None,
-    loader_workers: int = Options.loader_workers,
-    pin_memory: bool = Options.pin_memory,
+    loader_workers: int | None = None,
+    pin_memory: bool | None = None,
     prefetch: int | None = None,
     num_nodes: int | None = None,
-    batch_size: int = Options.batch_size,
+    batch_size: int | None = None,
     total_batch_size: int | None = None,
     micro_batch_size: int | None = None,
-    drop_last: bool = Options.drop_last,
-    shuffle: bool = Options.shuffle,
+    drop_last: bool | None = None,
+    shuffle: bool | None = None,
     max_steps: int | None = None,
     epochs: int | None = None,
     max_tokens: int | None = None,
     steps_per_epoch: int | None = None,
     outage_probability: float | None = None,
     outages: Mapping[int, Sequence[int]] | None = None,
-    seed: int = Options.seed,
-    edition: int = Options.edition,
+    seed: int | None = None,
     lr: float | None = None,
-    schedule: Named | Callable[[int], float] = Options.schedule,
+    schedule: Named | Callable[[int], float] | None = None,
     schedule_steps: int | None = None,
     schedule_epochs: int | None = None,
     schedule_extensions: Sequence[int] | None = None,
     warmup_steps: int | None = None,
     warmup_epochs: float | None = None,
     clip_norm: float | None = None,
-    label_smoothing: float = Options.label_smoothing,
+    label_smoothing: float | None = None,
     param_groups: ParamGroups | None = None,
     dtype: str | torch.dtype | None = None,
     autocast: Literal["bf16", "fp16"] | None = None,
@@ -81,12 +82,12 @@ def train(
     init_from: str | os.PathLike[str] | None = None,
     val_interval: int | None = None,
     val_epochs: int | None = None,
-    val_at_start: bool = Options.val_at_start,
+    val_at_start: bool | None = None,
     val_batch_size: int | None = None,
     val_size: int | Literal["all"] | None = None,
     val_split: float | None = None,
-    skip_test: bool = False,
-    val_nodes: int = Options.val_nodes,
+    skip_test: bool | None = None,
+    val_nodes: int | None = None,
     bn_batches: int | None = None,
     target_accuracy: float | None = None,
     target_loss: float | None = None,
@@ -95,31 +96,31 @@ def train(
     network: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     step_time: str | None = None,
     processes: int | None = None,
-    devices_per_node: int = Options.devices_per_node,
+    devices_per_node: int | None = None,
     sharding: Mode | Sequence[Mode] | None = None,
     mesh: str | None = None,
-    device: str | torch.device = Options.device,
+    device: str | torch.device | None = None,
     backend: Literal["gloo", "nccl"] | None = None,
-    timeout: float = Options.timeout,
+    timeout: float | None = None,
     join: str | None = None,
     nodes: int | Sequence[int] | None = None,
     bind: str | None = None,
     replay: str | os.PathLike[str] | None = None,
-    engine: Literal["auto", "loop"] = Options.engine,
-    activation_checkpointing: bool = Options.activation_checkpointing,
-    compile: bool = Options.compile,
-    memory_check: bool = Options.memory_check,
-    deterministic: bool = Options.deterministic,
+    engine: Literal["auto", "loop"] | None = None,
+    activation_checkpointing: bool | None = None,
+    compile: bool | None = None,
+    memory_check: bool | None = None,
+    deterministic: bool | None = None,
     out: str | os.PathLike[str] | None = None,
-    log_interval: int = Options.log_interval,
-    log_nodes: bool = Options.log_nodes,
+    log_interval: int | None = None,
+    log_nodes: bool | None = None,
     diagnostics_interval: int | None = None,
-    diagnostics_per_layer: bool = Options.diagnostics_per_layer,
-    progress: bool = Options.progress,
-    export_nodes: bool = Options.export_nodes,
+    diagnostics_per_layer: bool | None = None,
+    progress: bool | None = None,
+    export_nodes: bool | None = None,
     snapshot_interval: int | None = None,
-    profile: bool = Options.profile,
-    tensorboard: bool = Options.tensorboard,
+    profile: bool | None = None,
+    tensorboard: bool | None = None,
     wandb: Literal["online", "offline", "disabled"] | None = None,
     wandb_project: str | None = None,
     wandb_entity: str | None = None,
@@ -130,16 +131,18 @@ def train(
     checkpoint_steps: Sequence[int] | None = None,
     checkpoint_seconds: float | None = None,
     keep_checkpoints: int | None = None,
-    resume: bool = Options.resume,
+    resume: bool | None = None,
     from_step: int | None = None,
+    trust: bool = False,
     loss: Loss | None = None,
     collate: Collate | None = None,
     callback: Callable[[StepInfo], object] | None = None,
 ) -> Result:
     """Trains one model on `num_nodes` nodes, and gives the mean of their weights.
 
-    Keywords match the options of `farflung train`, whose `--help` explains each. The caller's model,
-    random state and thread settings stay as they were.
+    Keywords match the options of `farflung train`, whose `--help` explains each. One that is left at None has its
+    default, or on a resume the stored run's value. The caller's model, random state and thread settings stay as
+    they were.
 
     Args:
         model: a module, a function that builds one, or a name.
@@ -159,17 +162,17 @@ def train(
         collate: joins a list of samples into a batch, in place of torch's `default_collate`.
         callback: gets a `StepInfo` after every step.
         out: the run folder. Without it nothing is written.
+        trust: lets a run that is resumed import the code that its folder names, though it is not your own.
 
     Raises:
         BadInputError: an option, the model or the data cannot be used.
         RunFailedError: the loss was not finite, or a process or the disk failed.
         KeyboardInterrupt: a signal such as SIGTERM stopped the run. With `out`, a checkpoint was saved first.
     """
-    given: dict[str, Any] = dict(locals())
-    given |= {"device": str(device), "dtype": dtype and str(dtype).removeprefix("torch.")}
-    for name, default in (train.__kwdefaults__ or {}).items():
-        if given[name] is default or (isinstance(given[name], numbers.Real) and given[name] == default):
-            del given[name]
+    given = {name: value for name, value in locals().items() if value is not None and name != "trust"}
+    given |= {name: str(given[name]).removeprefix("torch.") for name in given.keys() & {"device", "dtype"}}
     options = Options(**given)
+    if continues_a_run(options):
+        options = with_stored_options(flatten(given), checked("trust", trust, bool))
     finished = run_to_end(options, started=time.time())
     return Result(finished.model, finished.summary, run_in_memory(finished, options.out))

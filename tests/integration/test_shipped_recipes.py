@@ -11,7 +11,8 @@ import yaml
 import farflung
 from farflung._util.validation import literal
 from farflung.cli.main import main
-from farflung.config.recipes import SHIPPED, flatten, read_recipe
+from farflung.config.recipes import SHIPPED, flatten
+from farflung.runfolder.stored_options import load_recipe
 from farflung.strategies.catalog import STRATEGIES
 
 pytestmark = pytest.mark.slow
@@ -59,7 +60,7 @@ def test_recipe_runs(name, workdir):
 
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_an_experiment_has_the_settings_of_its_original_script(name):
-    recipe, words = read_recipe(SHIPPED[name]), ORIGINALS[name].split()
+    recipe, words = load_recipe(SHIPPED[name]), ORIGINALS[name].split()
     assert [literal(recipe.get(key)) for key in words[::2]] == literal(words[1::2])
 
 
@@ -90,7 +91,7 @@ def test_a_winner_has_the_workload_the_settings_and_the_saving_of_its_row(name, 
         workload = rows["IMAGE_WORKLOAD"] | {"optimizer.convolutions": False}
     settings, saving = row_of_the_table(section, row)
     settings.setdefault("optimizer", "muon")  # The table leaves it out for MuLoCo.
-    assert literal(read_recipe(SHIPPED[name])) == literal(workload | fixed | settings)
+    assert literal(load_recipe(SHIPPED[name])) == literal(workload | fixed | settings)
 
     plans = farflung.plan("ddp", fixed["strategy"], config=name, data=data)
     ddp, winner = (plan["bytes_sent_per_node_per_step"] for plan in plans)
@@ -99,7 +100,7 @@ def test_a_winner_has_the_workload_the_settings_and_the_saving_of_its_row(name, 
 
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_recipe_names_what_would_else_be_worked_out_for_its_run(name):
-    recipe = read_recipe(SHIPPED[name])
+    recipe = load_recipe(SHIPPED[name])
     options = STRATEGIES.parameters(STRATEGIES.entries[recipe["strategy"]])
     own = {f"strategy.{option}" for option in ("h", "outer_lr", "outer_momentum") if option in options}
     assert {"optimizer", "lr", *own} <= recipe.keys()

@@ -33,6 +33,14 @@ TOLERANCES = {
     "loss-scale": 2e-4,  # Its gradients are computed in float16.
     "bfloat16": 2**-7,  # The last bit of a weight near 1.
 }
+CORRECTIONS = {
+    "v2/runs/schedule-at-its-end": "is extended to step 12",
+    "v2/runs/schedule-past-its-end": "is extended to step 12",
+    "v2/runs/val-split": "BatchNorm's statistics are now estimated",
+    "v2/runs/bfloat16": "add up in float32",
+    "v2/runs/fedbuff": "updates that the server still holds",
+    "v1/runs/diloco": "A test set is scored only once",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +79,7 @@ def copy_run(run):
 
 @pytest.mark.parametrize("run", RUNS, ids=name_of)
 def test_a_stored_run_opens(run):
-    result = farflung.load(copy_run(run))
+    result = farflung.load(copy_run(run), trust=True)
     stop = LISTED["stops"].get(run.name, STOPS)[-2]
     assert result.summary["steps"] == stop
     assert result.metrics[-1]["step"] == stop
@@ -85,10 +93,20 @@ def test_a_stored_run_opens(run):
 def test_a_stored_run_resumes(run, capsys):
     copy = copy_run(run)
     *stops, last = LISTED["stops"].get(run.name, STOPS)
-    assert main(["resume", "run", "--max-steps", str(last), "--processes", "1"]) == 0
-    assert f"Resuming after step {stops[-1]}." in capsys.readouterr().err.splitlines()
-    tolerance = TOLERANCES.get(run.name, ROUNDING)
-    assert_same(load_file(copy / "model.safetensors"), load_file(run / "expected.safetensors"), tolerance)
+    assert main(["resume", "run", "--trust", "--max-steps", str(last), "--processes", "1"]) == 0
+    said = capsys.readouterr().err
+    assert f"Resuming after step {stops[-1]}." in said.splitlines()
+    weights = load_file(copy / "model.safetensors")
+    expected = load_file(run / "expected.safetensors")
+    if correction := CORRECTIONS.get(name_of(run)):
+        assert said.count(correction) == 1
+    if name_of(run).startswith("v2/runs/schedule-"):  # The release stood still, at a rate of 0.
+        assert not torch.allclose(weights["2.weight"], expected["2.weight"], rtol=0, atol=1e-3)
+    else:
+        compared = [name for name in expected if not (name_of(run) == "v2/runs/val-split" and ".running_" in name)]
+        assert weights.keys() == expected.keys()
+        tolerance = TOLERANCES.get(run.name, ROUNDING)
+        assert_same({name: weights[name] for name in compared}, {name: expected[name] for name in compared}, tolerance)
     interval = yaml.safe_load((run / "config.yaml").read_text())["log_interval"]
     assert [row["step"] for row in read_metrics(copy)] == sorted({*range(interval, last, interval), *stops, last})
 
@@ -97,8 +115,24 @@ def test_a_stored_run_resumes(run, capsys):
 def test_a_stored_run_resumes_after_its_text_has_moved(run):
     shutil.copytree(run, "run")
     text = STORED / "inputs" / {"text": "text.txt", "table": "table.parquet"}[run.name]
-    assert main(["resume", "run", "--max-steps", "12", "--data-dir", str(text)]) == 0
+    assert main(["resume", "run", "--trust", "--max-steps", "12", "--data-dir", str(text)]) == 0
     assert_same(load_file("run/model.safetensors"), load_file(run / "expected.safetensors"), ROUNDING)
+
+
+@pytest.mark.parametrize("name", ["v2/runs/bfloat16", "v1/runs/diloco"])
+def test_a_correction_is_said_only_once(name, capsys):
+    copy_run(STORED / name)
+    for steps, times in ((9, 1), (12, 0)):
+        assert main(["resume", "run", "--trust", "--max-steps", str(steps)]) == 0
+        assert capsys.readouterr().err.count(CORRECTIONS[name]) == times
+
+
+def test_a_stored_run_keeps_its_defaults_under_the_script_that_made_it():
+    copy = copy_run(STORED / "v2" / "runs" / "defaults")
+    options = {"out": copy, "resume": True, "trust": True, "progress": False}
+    result = farflung.train("stored_objects.network", strategy=farflung.DiLoCo(), max_steps=250, **options)
+    expected = load_file(STORED / "v2" / "runs" / "defaults" / "expected.safetensors")
+    assert_same(result.model.state_dict(), expected, ROUNDING)
 
 
 def test_every_strategy_has_a_stored_run():
@@ -125,7 +159,7 @@ def test_a_stored_state_of_wrap_resumes(folder):
 @pytest.mark.parametrize("folder", stored("live"), ids=name_of)
 def test_a_stored_live_run_is_replayed_and_its_killed_host_goes_on(folder, workdir):
     def assert_replayed(name):
-        assert main(["replay", name, "--out", f"{name}-again"]) == 0
+        assert main(["replay", name, "--trust", "--out", f"{name}-again"]) == 0
         assert_same(load_file(f"{name}-again/model.safetensors"), load_file(f"{name}/model.safetensors"), ROUNDING)
 
     shutil.copytree(folder, ".", dirs_exist_ok=True)
@@ -147,10 +181,10 @@ def test_a_stored_server_goes_on_and_is_replayed_and_reported(folder, workdir):
     shutil.copytree(folder, "server")
     with Cluster(workdir) as cluster:
         cluster.coordinator("--fill-time 0")
-        words = f"resume {workdir}/server --join {cluster.address} --nodes 0-1 --max-steps 12"
+        words = f"resume {workdir}/server --trust --join {cluster.address} --nodes 0-1 --max-steps 12"
         assert cluster.start("host", lambda: main(words.split())).outcome() == 0, cluster.said("host")
     for run in (folder, workdir / "server"):
-        assert main(["replay", str(run), "--out", f"{run.name}-again"]) == 0
+        assert main(["replay", str(run), "--trust", "--out", f"{run.name}-again"]) == 0
         assert_same(load_file(f"{run.name}-again/model.safetensors"), load_file(run / "model.safetensors"), ROUNDING)
     assert [row["goodput"] > 0 for row in farflung.report(folder, "server").rows] == [True, True]
 

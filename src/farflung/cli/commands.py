@@ -16,8 +16,7 @@ from farflung._util.validation import annotations_of, checked
 from farflung.comm.live.arbiter import Rules
 from farflung.comm.live.coordinator import coordinate
 from farflung.comm.torchrun import current_launch
-from farflung.config.recipes import find_recipe, list_recipes, read_recipe
-from farflung.config.settings import make_options
+from farflung.config.recipes import find_recipe, list_recipes
 from farflung.errors import BadInputError, RunFailedError, format_bytes, printable
 from farflung.experiments.compare import compare
 from farflung.experiments.grid import make_variants
@@ -33,28 +32,24 @@ from farflung.reports.table import as_text, terminal_table
 from farflung.runfolder.actions import read_actions
 from farflung.runfolder.folder import CONFIG, RunFolder
 from farflung.runfolder.search import BEST
+from farflung.runfolder.stored_options import load_recipe, make_options
 from farflung.runfolder.trust import require_trust
 from farflung.training.recorded_membership import log_to_replay
 
 
 def _train(typed: dict[str, Any], started: float) -> bool | None:
     recipe = typed.pop("config", None)
-    options = make_options(typed, None if recipe is None else find_recipe(recipe))
+    trust = typed.pop("trust", False)
+    options = make_options(typed, None if recipe is None else find_recipe(recipe), trust)
     options = options if options.out or options.resume else options.replace(out=_new_folder())
     return run_to_end(options, started).summary.get("target_reached")
 
 
 def _resume(typed: dict[str, Any], started: float) -> bool | None:
-    run, launch = Path(typed.pop("run")).expanduser(), current_launch()
+    run = Path(typed.pop("run")).expanduser()
     if not (run / CONFIG).is_file():
         raise BadInputError(f"{run} is not a run folder: it has no {CONFIG}. Give the folder that train's --out named.")
-    _require_trust(run, typed)
-    layout: dict[str, Any] = {"processes": "null"} if launch else {}
-    alone = not launch and RunFolder(run).read_config().get("processes") in (1, None)
-    if alone or typed.keys() & {"processes", "device", "devices_per_node", "sharding"}:
-        layout["backend"] = "null"  # The stored one suited another layout.
-    options = make_options(layout | typed | {"out": str(run), "resume": "true"}, run / CONFIG)
-    return run_to_end(options, started).summary.get("target_reached")
+    return _train(typed | {"out": str(run), "resume": "true"}, started)
 
 
 def _replay(typed: dict[str, Any], started: float) -> bool | None:
@@ -62,7 +57,8 @@ def _replay(typed: dict[str, Any], started: float) -> bool | None:
     log = read_actions(run) or log_to_replay(run)
     if not stored:
         raise BadInputError(f"{run} has no {CONFIG}. Copy it from another host of the run.")
-    _require_trust(run, typed)
+    trust = typed.pop("trust", False)
+    require_trust(run, load_recipe(run / CONFIG), typed, trust)
     # Where the host ran, and where it reported to, is not this run's business.
     theirs: dict[str, Any] = {"join": "null", "wandb": "null", "device": "auto", "pin_memory": "false"}
     if 0 < log.step < stored.get("max_steps", 0):
@@ -70,12 +66,6 @@ def _replay(typed: dict[str, Any], started: float) -> bool | None:
         theirs |= {"max_steps": log.step}
     options = make_options(theirs | {"out": str(_new_folder())} | typed | {"replay": str(run)}, run / CONFIG)
     return run_to_end(options, started).summary.get("target_reached")
-
-
-def _require_trust(run: Path, typed: dict[str, Any]) -> None:
-    """Takes --trust out of the typed options. Call it before `make_options`, which imports what the folder names."""
-    trust = checked("--trust", typed.pop("trust", False), bool)
-    require_trust(run, read_recipe(run / CONFIG), typed, trust)
 
 
 def _coordinator(typed: dict[str, Any], started: float) -> None:

@@ -133,8 +133,8 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str, arguments: Seq
     else:
         add("--config", "FILE", "a YAML recipe of these options, by path or name; they override it")
         parser.epilog = "\n\n".join(catalog_help(option.catalog) for option in FLAGS.values() if option.catalog)
-    if command in ("resume", "replay"):
-        meaning = "import the code that the folder names, though the run is not your own"
+    if command in ("train", "resume", "replay"):
+        meaning = "import the code that a stored run's folder names, though the run is not your own"
         flags.update(parser.add_argument("--trust", action="store_true", help=meaning).option_strings)
     if command in ("compare", "tune", "plan"):
         add("strategies", "STRATEGY", "names or import paths", nargs="*")

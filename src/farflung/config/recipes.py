@@ -13,7 +13,7 @@ from farflung._util.yaml_files import read_mapping
 from farflung.config.options import OPTIONS
 from farflung.errors import BadInputError, require_format, suggestion
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SEVERAL_RUNS = ("strategies", "seeds", "grid", "alone")
 """The keys that `compare` takes beside the options."""
 
@@ -26,8 +26,8 @@ SHIPPED = {
 }
 
 
-def read_recipe(path: Path) -> dict[str, Any]:
-    """The recipe's values, as text, by dotted option name."""
+def read_versioned_recipe(path: Path) -> tuple[dict[str, Any], int]:
+    """The recipe's values, as text by dotted option name, and the version that they are in."""
     content = read_mapping(path, "recipe")
     if not content and b"#" not in path.read_bytes():
         raise BadInputError(f"The recipe {path} is empty. Write options in it, or leave out --config.")
@@ -38,8 +38,9 @@ def read_recipe(path: Path) -> dict[str, Any]:
         values |= _map_paths(_expanded, values)
     except BadInputError as error:
         raise BadInputError(f"Cannot use the recipe {path}: {error}.") from None
-    require_format(f"The recipe {path}", values.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
-    return values
+    version = values.pop("format_version", FORMAT_VERSION)
+    require_format(f"The recipe {path}", version, FORMAT_VERSION)
+    return values, int(version)
 
 
 def recipe_text(settings: Mapping[str, Any]) -> str:
@@ -118,4 +119,4 @@ def find_recipe(name_or_path: str) -> Path:
 def list_recipes() -> str:
     titles = {name: path.read_text().splitlines()[0].removeprefix("# ") for name, path in SHIPPED.items()}
     lines = [f"{name:<{max(map(len, titles))}}  {title}" for name, title in titles.items()]
-    return "\n".join([*lines, "", "Run one with: farflung train --config NAME (or compare, where it says so)"])
+    return "\n".join([*lines, "", "Run one with: farflung train --config NAME"])

@@ -11,9 +11,9 @@ from farflung._util.validation import ChosenWithout
 from farflung.comm.live.arbiter import Rules
 from farflung.config.option import Flat, changed, is_null
 from farflung.config.options import FLAGS, OPTIONS, Options
-from farflung.config.recipes import SEARCH_KEYS, SEVERAL_RUNS, read_recipe
+from farflung.config.recipes import SEARCH_KEYS, SEVERAL_RUNS
 from farflung.errors import BadInputError, suggestion
-from farflung.strategies.catalog import default_optimizer, leaves_to_others
+from farflung.strategies.catalog import admits, default_optimizer
 from farflung.strategies.core import Strategy
 
 _REFUSALS = {
@@ -21,13 +21,6 @@ _REFUSALS = {
     "compare": "which goes on by itself when it is given the same out",
     "plan": "which trains and writes nothing. Leave it out",
 }
-
-
-def make_options(typed: dict[str, Any], path: Path | None) -> Options:
-    """`typed` holds the command line's values by dotted name, and wins over the recipe at `path`."""
-    recipe = read_recipe(path) if path else {}
-    refuse_keys_of_others("train", recipe | typed)
-    return options_from(merged(typed, recipe, path))
 
 
 def refuse_keys_of_others(command: str, given: Flat) -> None:
@@ -40,7 +33,7 @@ def refuse_keys_of_others(command: str, given: Flat) -> None:
 def merged(typed: dict[str, Any], recipe: dict[str, Any], path: Path | None) -> dict[str, Any]:
     """What the command line replaces is dropped from the recipe, with whatever only made sense beside it."""
     typed, recipe = _with_names(typed), _with_names(recipe)
-    if (implied := default_optimizer((recipe | typed).get("strategy"))) != Options.optimizer:
+    if implied := default_optimizer((recipe | typed).get("strategy")):
         source = typed if _is_news("strategy", recipe, typed) else recipe
         source["optimizer"] = source.get("optimizer") or implied
     known = _known(typed, recipe)
@@ -108,7 +101,7 @@ def _overridden(key: str, recipe: Flat, typed: Flat, known: dict[str, Any]) -> b
         if changed(name, recipe, typed) and inner.partition(".")[0] not in taken:
             return True
         is_swapped = name == "strategy" and changed(name, recipe, typed)
-        if is_swapped and leaves_to_others(typed[name], inner.partition(".")[0], [recipe[name]]):
+        if is_swapped and not admits(typed[name], inner, recipe[key]):
             return True
         return any(other in typed and is_null(recipe.get(other)) for other in others)
     return changed(name, recipe, typed)
@@ -126,6 +119,8 @@ def _check(values: Flat, others: Flat, spell: Callable[[str], str]) -> None:
         if not option.catalog:
             option.checked(value, spell(key))
         elif (chosen := values.get(name, others.get(name, option.default))) is None and dot:
+            if name == "optimizer":
+                continue  # Its name follows from the model, and the job checks it.
             raise BadInputError(f"{spell(key)} needs {spell(name)}. Set that too.")
         elif not isinstance(chosen, str):
             if not (chosen is None or isinstance(chosen, Strategy | dict | Path)):

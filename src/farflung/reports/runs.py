@@ -1,21 +1,25 @@
 """Runs as a report sees them. A folder is read as plain data, and nothing that it names is imported or opened."""
 
 import dataclasses
+import json
 import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from farflung._util.trees import map_tree
 from farflung._util.validation import checked
 from farflung._util.yaml_files import read_mapping
+from farflung.config import recipes
 from farflung.errors import BadInputError, printable, require_format
 from farflung.launch.launcher import FinishedRun
 from farflung.network.timeline import Timeline
 from farflung.runfolder.files import read_json, read_records
-from farflung.runfolder.folder import CONFIG, FORMAT_VERSION, METRICS, PARTITION, REQUEST, SUMMARY, TIMELINE, TRAFFIC
+from farflung.runfolder.folder import CONFIG, METRICS, PARTITION, REQUEST, SUMMARY, TIMELINE, TRAFFIC
 from farflung.runfolder.members import MemberLog, read_members
 from farflung.runfolder.migrations.metrics import is_text_without_token_counts
+from farflung.runfolder.migrations.settings import upgraded
 from farflung.runfolder.timeline import read_timeline
 from farflung.runfolder.traffic import TrafficRecord, read_traffic
 
@@ -83,7 +87,9 @@ def page_path(given: Any) -> Path:
 
 def read_run(folder: Path, name: str) -> RunRecord:
     settings = read_mapping(folder / CONFIG, "run's settings")
-    require_format(folder, settings.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    version = settings.pop("format_version", recipes.FORMAT_VERSION)
+    require_format(folder, version, recipes.FORMAT_VERSION)
+    settings = map_tree(_as_text, upgraded(settings, int(version)))
     counts = read_json(folder / PARTITION).get("class_counts")
     summary, failure = read_json(folder / SUMMARY), read_json(folder / REQUEST).get("failure")
     return RunRecord(
@@ -98,6 +104,13 @@ def read_run(folder: Path, name: str) -> RunRecord:
         read_members(folder),
         read_timeline(folder / TIMELINE),
     )
+
+
+def _as_text(value: Any) -> str:
+    """A value as `config.yaml` spells it."""
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    return str(value)
 
 
 def run_in_memory(trained: FinishedRun, out: Path | None, name: str | None = None) -> RunRecord:

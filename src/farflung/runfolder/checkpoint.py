@@ -17,8 +17,9 @@ from farflung._util.trees import LazyDict
 from farflung.errors import BadInputError, require_format
 from farflung.runfolder.encoding import decode, encode
 from farflung.runfolder.files import write_tensors, write_text
+from farflung.runfolder.migrations.settings import manifest_upgraded
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, WEIGHTS = "manifest.json", "model.safetensors"
 SHARED, MODEL_KEY = "shared", "model"
 _PART = re.compile(r"nodes-(\d+)-(\d+)\.(json|safetensors)")
@@ -118,7 +119,7 @@ class Checkpoint:
             nodes_in(name) or name in (WEIGHTS, f"{SHARED}.json", f"{SHARED}.safetensors") for name in content["files"]
         ):
             raise DamagedError(f"{path} lists a file that no checkpoint has")
-        return content
+        return manifest_upgraded(content)
 
     def checksum(self, name: str) -> str:
         return file_checksum(self.path / name)

@@ -18,6 +18,7 @@ from farflung.config import recipes
 from farflung.errors import BadInputError, require_format
 from farflung.runfolder.checkpoint import checkpoints_in
 from farflung.runfolder.files import to_json, write_tensors, write_text, writing
+from farflung.runfolder.migrations import settings as migrations
 
 FORMAT_VERSION = 1
 
@@ -47,18 +48,29 @@ class RunFolder:
             )
 
     def read_config(self) -> dict[str, Any]:
-        """The stored settings, or nothing if there are none."""
+        """The stored settings in today's version, or nothing if there are none."""
+        return migrations.upgraded(*self._config_as_written())
+
+    def corrections(self) -> list[str]:
+        """How the run goes on otherwise than an earlier release ran it. Once its config is written anew, nothing."""
+        return migrations.corrections(*self._config_as_written())
+
+    def is_of_an_earlier_release(self) -> bool:
+        return self._config_as_written()[1] < recipes.FORMAT_VERSION
+
+    def _config_as_written(self) -> tuple[dict[str, Any], int]:
         try:
             with (self.path / CONFIG).open("rb") as file:
                 config = yaml.safe_load(file.read(MOST_BYTES))
         except (FileNotFoundError, NotADirectoryError):
-            return {}
+            return {}, recipes.FORMAT_VERSION
         except (OSError, yaml.YAMLError, RecursionError):
             config = None
         if not isinstance(config, dict):
             raise BadInputError(f"{self.path / CONFIG} is damaged. Restore it, or start a new run with init_from.")
-        require_format(self.path / CONFIG, config.pop("format_version", 1), recipes.FORMAT_VERSION)
-        return config
+        version = config.pop("format_version", recipes.FORMAT_VERSION)
+        require_format(self.path / CONFIG, version, recipes.FORMAT_VERSION)
+        return config, int(version)
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
         if self.writer:

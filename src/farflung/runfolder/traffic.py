@@ -12,6 +12,7 @@ from farflung.config.options import MOST_NODES
 from farflung.errors import BadInputError, require_format
 from farflung.network.timeline import Timeline
 from farflung.runfolder.files import read_records, write_bytes
+from farflung.runfolder.migrations.traffic import header_from_1
 
 FORMAT_VERSION = 2
 
@@ -64,9 +65,10 @@ class TrafficLines:
 
 
 def upgrade(path: Path) -> None:
-    """Format 2 only adds to format 1, so the lines of an older file stay, under a first line that says so."""
-    if (first := next(read_records(path), {})).get("format_version") == 1:
-        header = json.dumps(first | {"format_version": FORMAT_VERSION}, separators=(",", ":"))
+    """Brings the first line of a file up to date, before more are added."""
+    first = next(read_records(path), {})
+    if header_from_1(first) != first:
+        header = json.dumps(header_from_1(first), separators=(",", ":"))
         write_bytes(path, header.encode() + b"\n" + path.read_bytes().partition(b"\n")[2])
 
 

@@ -84,8 +84,8 @@ def require_trust(folder: Path, stored: Mapping[str, Any], named: Mapping[str, A
         listed = ", ".join(f"{each.option} {each.path}" for each in unknown)
         raise BadInputError(
             f"{folder} names code to import ({listed}), and no run of yours on this machine has used that code from "
-            "the same place with the same options. If you trust the folder, pass --trust (trust=True for "
-            "farflung.load), or name that code in your own options."
+            "the same place with the same options. If you trust the folder, pass --trust (trust=True in "
+            "Python), or name that code in your own options."
         )
 
 

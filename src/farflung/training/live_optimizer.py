@@ -65,6 +65,10 @@ class LiveOptimizer(StrategyOptimizer):
         self._host.post(version=saved)
         self._pay_the_round_owed()
 
+    def _strategy_for(self, saved: dict[str, Any]) -> Strategy:
+        """The hosts have agreed on the strategy already, so a state cannot change it."""
+        return self._strategy
+
     def _make_comm(self) -> Comm:
         comm = Comm(self._places, self._transport, Threads())
         comm.regroup(self._transport, [self._held])

@@ -14,7 +14,6 @@ from farflung.errors import BadInputError
 from farflung.nodes.modules import trainable
 from farflung.nodes.placement import Placement
 from farflung.optim.factory import is_elementwise
-from farflung.runfolder.folder import RunFolder
 from farflung.sharding.mesh import WEIGHT_MODES, Mesh, choose_mesh
 from farflung.sharding.replicated import ReplicatedWeights, check_model
 from farflung.sharding.sharded import ShardedWeights, portions_of
@@ -66,8 +65,7 @@ def choose_layout(options: Options, launch: Launch | None) -> ProcessLayout:
             raise BadInputError("On xla, one process drives all devices. Leave out processes, backend and torchrun.")
         if options.compile:
             raise BadInputError("xla compiles every step by itself. Leave out compile.")
-        num_nodes = vars(options).get("num_nodes") or _stored_node_count(options, 1) or options.num_nodes
-        return ProcessLayout(num_nodes, 1, spmd=mesh)
+        return ProcessLayout(options.num_nodes, 1, spmd=mesh)
     if launch and options.processes not in (None, 1):
         raise BadInputError("torchrun has started the processes, so processes must be 1. Use its --nproc-per-node.")
     if processes and processes % devices:
@@ -76,8 +74,7 @@ def choose_layout(options: Options, launch: Launch | None) -> ProcessLayout:
             f"not {processes}. Change {'their count in torchrun' if launch else 'processes'} or devices_per_node."
         )
     holders = (processes or 0) // devices
-    num_nodes = vars(options).get("num_nodes") or _stored_node_count(options, holders)
-    num_nodes = num_nodes or (holders if launch else node_count(options))
+    num_nodes = vars(options).get("num_nodes") or (holders if launch else node_count(options))
     if holders > num_nodes:
         each = "Each needs at least one" if devices == 1 else f"Each {devices} of them need at least one"
         fix = "raise num_nodes" if launch else "lower processes or raise num_nodes"
@@ -145,9 +142,3 @@ def check_sharding(mesh: Mesh, model: nn.Module, strategy: Strategy, optimizer: 
     portions = portions_of(model, mesh)
     if not any(portions[name].span(mesh.devices - 1) for name in trainable(model)):
         raise BadInputError(f"The model is too small to give {mesh.devices} devices a part each. Use fewer.")
-
-
-def _stored_node_count(options: Options, least: int) -> int | None:
-    """The default depends on the number of processes, which a resumed run may change."""
-    count = RunFolder(options.out).read_config().get("num_nodes") if options.resume and options.out else None
-    return count if isinstance(count, int) and count >= max(1, least) else None

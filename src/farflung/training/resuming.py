@@ -1,18 +1,24 @@
 """Decides whether a run may continue the one in its folder, and from which checkpoint."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from farflung._util.choices import describe
+from farflung._util.trees import LazyDict
 from farflung.comm.world import World
 from farflung.config.recipes import flatten_settings
 from farflung.data.feed import Feed
 from farflung.errors import BadInputError
 from farflung.runfolder import loading
-from farflung.runfolder.checkpoint import Checkpoint
+from farflung.runfolder.checkpoint import MODEL_KEY, SHARED, Checkpoint
 from farflung.runfolder.claim import Claim
 from farflung.runfolder.folder import RunFolder
+from farflung.runfolder.migrations.state import upgraded
 from farflung.strategies.core import Strategy
+from farflung.strategies.pipeline import Pipeline
 from farflung.training.agreement import FINGERPRINT, require_same_run
 from farflung.training.fingerprints import data_facts, fingerprints, joined
 from farflung.training.job import Job
@@ -68,3 +74,17 @@ def find_checkpoint(
         )
     to.warn(f"The run has taken all its {step} steps." if step == max_steps else f"Resuming after step {step}.")
     return checkpoint
+
+
+def state_in(checkpoint: Checkpoint, ids: range, device: torch.device, pipeline: Pipeline) -> Mapping[str, Any]:
+    """The checkpoint's trees for a process with these nodes, in today's version. Each is read when it is asked for."""
+    trees = checkpoint.state_dict(ids, device)
+    version = checkpoint.manifest["format_version"]
+    row_size = pipeline.ctx.placement.whole_layout.size
+
+    def read(key: str) -> Any:
+        if key == MODEL_KEY:
+            return trees[key]
+        return upgraded(trees[key], version, "shared" if key == SHARED else "per_node", pipeline, row_size)
+
+    return LazyDict({key: functools.partial(read, key) for key in trees})

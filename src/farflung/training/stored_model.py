@@ -11,7 +11,6 @@ from torch import nn
 from farflung._util.choices import PYTHON_OBJECT, Choice
 from farflung._util.randomness import CPU, preserved_globals
 from farflung._util.validation import call
-from farflung.config.recipes import read_recipe
 from farflung.config.settings import options_from
 from farflung.errors import BadInputError
 from farflung.models import from_transformers
@@ -21,6 +20,7 @@ from farflung.nodes.modules import frozen, replicate
 from farflung.runfolder.checkpoint import checkpoints_in
 from farflung.runfolder.files import read_json
 from farflung.runfolder.folder import CHECKPOINTS, CONFIG, SUMMARY
+from farflung.runfolder.stored_options import load_recipe
 from farflung.runfolder.trust import require_trust
 from farflung.runfolder.weights import load_weights
 from farflung.training.agreement import BASE_CHECKSUM
@@ -34,7 +34,7 @@ _OF_THE_DATA = ("data", "data_dir", "tokenizer", "image_size", "augment", "seed"
 
 def stored_model(folder: Path, given: Any, trust: bool) -> nn.Module:
     """`given` is the user's module, a function that builds it, or else None or the name of the run's own model."""
-    settings = read_recipe(folder / CONFIG)
+    settings = load_recipe(folder / CONFIG)
     options = options_from(_only(settings, "lora", "dtype"))
     with preserved_globals():
         if given is None or isinstance(given, str):
@@ -81,11 +81,11 @@ def _stored_sizes(folder: Path, names: Collection[str]) -> dict[str, Any]:
 
 
 def _sizes(folder: Path, settings: dict[str, Any], choice: Choice, trust: bool) -> dict[str, Any]:
-    """An unfinished run has not recorded them, and neither has one of the first release. Then its data tells."""
+    """Where the summary does not record them, as in an unfinished run, the data tells."""
     if sizes := _stored_sizes(folder, MODELS.supplied):
         return sizes
     if str(settings.get("data")).startswith(PYTHON_OBJECT):
         raise BadInputError(f"{folder} does not record the sizes of its model. Build it, and pass it to farflung.load.")
     require_trust(folder, _only(settings, "data"), {}, trust)
-    options = options_from({"edition": 1} | _only(settings, *_OF_THE_DATA, "edition"))
+    options = options_from(_only(settings, *_OF_THE_DATA))
     return Datasets(options, 1, needs_of(choice)).model_sizes(is_for_text(choice))

@@ -1,5 +1,6 @@
 """The optimizer that `wrap` gives."""
 
+import dataclasses
 import warnings
 import weakref
 from collections.abc import Callable, Collection
@@ -20,13 +21,14 @@ from farflung.nodes.modules import tensors_of, trainable
 from farflung.nodes.nodes import Nodes
 from farflung.nodes.optimizers import AdoptedOptimizer
 from farflung.nodes.placement import Placement
+from farflung.runfolder.migrations import state as migrations
 from farflung.strategies.catalog import default_options, describe_strategy
-from farflung.strategies.core import Context, RunSettings, Strategy
+from farflung.strategies.core import SHORT_RUN, Context, RunSettings, Strategy
 from farflung.strategies.growing import Growth
 from farflung.strategies.pipeline import Pipeline
 from farflung.training.agreement import require_hosts_agree
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _IN_USE: weakref.WeakSet["StrategyOptimizer"] = weakref.WeakSet()
 _MAY_STEP: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _TWO_OPTIMIZERS = (
@@ -73,15 +75,13 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
     def __init__(self, model: nn.Module, inner: Optimizer, strategy: Strategy, plan: RunSettings, transport: Transport):
         super().__init__(inner.param_groups, inner.defaults)
         self.param_groups, self.state = inner.param_groups, inner.state
-        self._model, self._inner, self._strategy, self._plan = model, inner, strategy, plan
+        self._model, self._inner, self._plan = model, inner, plan
         self._transport = transport
         self._comm = self._make_comm()
         self.node, self.num_nodes = self._comm.ids[0], self._comm.num_nodes
-        self._identity: dict[str, Any] = {
-            "strategy": describe_strategy(strategy),
-            "node": self.node,
-            "num_nodes": self.num_nodes,
-        }
+        self._strategy_as_given = strategy
+        self._strategy = strategy.for_run(plan.schedule_steps, self.num_nodes)
+        self._identity: dict[str, Any] = {"node": self.node, "num_nodes": self.num_nodes}
         self._steps = 0
         _IN_USE.difference_update(_sharing(self._users_model()))
         self._build(())
@@ -159,6 +159,7 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
         frozen = {name for name, tensor in named if id(tensor) not in trained}
         return {
             "format_version": FORMAT_VERSION,
+            "strategy": describe_strategy(self._strategy),
             **self._identity,
             "steps": self._steps,
             "rates": [group["lr"] for group in self.param_groups],
@@ -170,35 +171,49 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes up what `state_dict` gave on this node, with the node's weights."""
-        if isinstance(theirs := state_dict.get("strategy"), dict):
-            state_dict = state_dict | {"strategy": default_options(self._strategy) | theirs}
-        for key, ours in ({"shard": None} | self._identity).items():
+        strategy = self._strategy
+        if isinstance(state_dict.get("strategy"), dict):
+            require_format("This state", state_dict.get("format_version"), FORMAT_VERSION)
+            state_dict = migrations.wrapped_upgraded(state_dict)
+            strategy = self._strategy_for(state_dict["strategy"])
+            state_dict = state_dict | {"strategy": default_options(strategy) | state_dict["strategy"]}
+        for key, ours in ({"shard": None, "strategy": describe_strategy(strategy)} | self._identity).items():
             if state_dict.get(key) != ours:
                 raise BadInputError(
                     f"This state has {key} {state_dict.get(key)}, not {ours}. "
                     "Load what this process's wrapped optimizer saved, with the same strategy and layout."
                 )
-        require_format("This state", state_dict.get("format_version"), FORMAT_VERSION)
         if len(state_dict["rates"]) != len(self.param_groups):
             raise BadInputError(
                 f"This state has {len(state_dict['rates'])} parameter groups, not {len(self.param_groups)}. "
                 "Add the groups that were added during training, and then load it."
             )
         self._follow_the_model()
-        trained = list(state_dict.get("trained", self._nodes.layout.names))
+        trained = list(state_dict["trained"] or self._nodes.layout.names)
         for name in sorted({*trained} - dict(self._model.named_parameters()).keys()):
             raise BadInputError(f"This state has a parameter {name}, and the model has none. Build the same model.")
-        if trained != self._nodes.layout.names:
+        if trained != self._nodes.layout.names or strategy != self._strategy:
+            self._strategy = strategy
             self._build(trained)
         self._steps = state_dict["steps"]
         self._model.load_state_dict(state_dict["model"], strict=False)
         self._nodes.take_narrow()
-        shared, own = (onto(self._nodes.params.device, state_dict[key]) for key in ("shared", "own"))
-        self._pipeline.import_shared(shared)
-        self._pipeline.import_row(0, own)
+        self._pipeline.import_shared(self._tree_in(state_dict, "shared", "shared"))
+        self._pipeline.import_row(0, self._tree_in(state_dict, "own", "per_node"))
         self._pipeline.start_added_stages(warnings.warn)
         for group, rate in zip(self.param_groups, state_dict["rates"], strict=True):
             group["lr"] = rate
+
+    def _strategy_for(self, saved: dict[str, Any]) -> Strategy:
+        """The strategy, with the saved values for the options that the user has left to farflung."""
+        given = self._strategy_as_given
+        unset = [name for name in given.defaults_for(SHORT_RUN, self.num_nodes) if getattr(given, name) is None]
+        taken = dataclasses.replace(given, **{name: saved.get(name) for name in unset}) if unset else given
+        return taken.for_run(self._plan.schedule_steps, self.num_nodes)
+
+    def _tree_in(self, state_dict: dict[str, Any], key: str, kind: migrations.Kind) -> dict[str, Any]:
+        tree = onto(self._nodes.params.device, state_dict[key])
+        return migrations.upgraded(tree, state_dict["format_version"], kind, self._pipeline, self._nodes.layout.size)
 
     def _make_comm(self) -> Comm:
         return Comm(self._transport.size, self._transport, Threads(), self._placement(()).total_bytes)

@@ -100,11 +100,12 @@ class Trainer:
         self.comm.ledger.record("startup", (job.num_nodes - 1) * startup_bytes)
 
         batcher = world.on_all_ranks(lambda: job.datasets.batcher(world.device, *job.dtypes))
-        cohort = job.sampling.cohort if job.sampling else None
+        cohort = self._cohort if job.sampling else None
         self.feed = world.on_all_ranks(lambda: job.datasets.feed(self.ids, batcher, cohort))
         exits.callback(self.feed.close)
         shard_sizes = self._shard_sizes()
         self.length = run_length(options, shard_sizes, stored, job.tokens_per_sample, job.sampling)
+        job.fit_to(self.length)
         self.settings = job.settings | self.length.settings(validates=job.datasets.val is not None)
 
         model = placement.part_of(job.model)
@@ -250,6 +251,11 @@ class Trainer:
     def _prepare(self) -> None:
         """For a subclass to set up its own parts, before a checkpoint is loaded."""
 
+    def _cohort(self, step: int) -> list[int]:
+        """The clients of that step. The length of their rounds is settled only after the feed is made."""
+        assert self.job.sampling
+        return self.job.sampling.cohort(step)
+
     def _skip_data(self) -> None:
         if self.steps_done < self.length.max_steps or self.feed.remembers:
             self.feed.skip_to(self.steps_done)
@@ -291,7 +297,7 @@ class Trainer:
         self.engine.seat()
         for node in sorted({*self.ids} - {*self.nodes.ids}):
             tree = state[node_key(node)]
-            cohorts.rest(node, self.pipeline.in_row_type(tree))
+            cohorts.rest(node, tree)
             if "engine" in tree:
                 self.engine.take_up(tree["engine"])
 
@@ -331,9 +337,11 @@ class Trainer:
         # An earlier attempt of the same torchrun has gone back to from_step already, and its work since then counts.
         from_step = None if self._claim.restarted else self.options.from_step
         last = self.length.max_steps
+        for correction in world.on_all_ranks(folder.corrections):
+            self.observer.warn(correction)
         found = resuming.find_checkpoint(folder, world, ids, from_step, last, record, strategy, self.observer)
         if found:
-            self.load_state_dict(found.state_dict(ids, world.device))
+            self.load_state_dict(resuming.state_in(found, ids, world.device, self.pipeline))
             self._frozen.take_up(found)
             if self.job.datasets.val is None:
                 self.monitor.metrics.forget_evaluations()
@@ -352,6 +360,8 @@ class Trainer:
             folder.write_partition(job.datasets.class_counts)
         self.traffic.start(self.steps_done)
         self.observer.started(self.settings, job.parameter_count, self.steps_done)
+        if chosen := job.chosen():
+            self.observer.info(f"Chosen for this run: {', '.join(f'{key} {value}' for key, value in chosen.items())}")
         if mesh := job.layout.mesh or job.layout.spmd:
             self.observer.info(overview(job.model, mesh, job.num_nodes, self.options.samples_per_pass))
         if self.steps_done == 0:

@@ -53,7 +53,8 @@ def wrap(
 
     Args:
         clip_norm: clips at the point where the strategy does, which for DDP is after the mean.
-        schedule_steps, warmup_steps: the lengths of your schedule, for the strategies that go by them.
+        schedule_steps, warmup_steps: the lengths of your schedule, for the strategies that go by them. Without
+            `schedule_steps`, a strategy's unset options get values that are safe in a short run.
         seed, backend, timeout: as in `train`. The seed fixes the strategy's random choices.
         join, node, num_nodes, bind: make this process that node of a live run, in place of torchrun. The call
             returns once it has the run's state, so let the loop go by the optimizer's `steps`.
@@ -73,7 +74,8 @@ def wrap(
         options.warmup_steps or 0,
         schedule_extensions=extensions,
     )
-    strategy = make_strategy(options.strategy)
+    as_given = make_strategy(options.strategy)
+    strategy = as_given.for_run(options.schedule_steps, num_nodes or 1)  # The optimizer will know the node count.
     if isinstance(strategy, AsyncStrategy):
         raise BadInputError("An asynchronous strategy decides when nodes step, but here your loop does. Use train.")
     if sampling_of(strategy):
@@ -100,7 +102,7 @@ def wrap(
         if sharded or backend:
             raise BadInputError("A live run's node is one process. Leave out fully_shard and backend, or join.")
         require_live_strategy(strategy)
-        live = LiveOptimizer(model, optimizer, strategy, plan, options, held_nodes(options.nodes, options.num_nodes))
+        live = LiveOptimizer(model, optimizer, as_given, plan, options, held_nodes(options.nodes, options.num_nodes))
         facts |= {"optimizer": type(optimizer).__name__, "lr": float(optimizer.defaults.get("lr") or 0)}
         live.open(live_facts(facts | model_facts(model) | {"num_nodes": num_nodes, "how it trains": "wrap"}, model))
         return live
@@ -109,10 +111,10 @@ def wrap(
         require_hosts_agree(transport, facts | model_facts(model))
         transport.open(assign_device(first.device, options.backend, transport, launch).backend, first.device)
     if sharded:
-        return ShardedOptimizer(model, optimizer, strategy, plan, transport)
+        return ShardedOptimizer(model, optimizer, as_given, plan, transport)
     for tensor in tensors_of(model).values():
         transport.broadcast(tensor)
-    wrapped = StrategyOptimizer(model, optimizer, strategy, plan, transport)
+    wrapped = StrategyOptimizer(model, optimizer, as_given, plan, transport)
     if transport.size > 1:
         take_over(model, wrapped)
     return wrapped

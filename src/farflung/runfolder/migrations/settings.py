@@ -1,0 +1,102 @@
+"""A run's settings, by dotted name, as its config, its manifests and a recipe hold them.
+
+Values are text if they come from a recipe, and typed otherwise.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from farflung.config.option import is_null
+from farflung.runfolder.migrations import data
+from farflung.runfolder.migrations.dgc import with_one_warmup
+
+Settings = dict[str, Any]
+
+_OUTER = "strategy.outer_optimizer"
+
+
+def upgraded(settings: Mapping[str, Any], version: int) -> Settings:
+    """The values of a config or recipe of that version, in today's."""
+    return _from_1(settings) if version == 1 else dict(settings)
+
+
+def recipe_upgraded(settings: Mapping[str, Any], version: int) -> Settings:
+    """Like `upgraded`, for values that may also start a new run."""
+    return data.as_recipe(_from_1(settings)) if version == 1 else dict(settings)
+
+
+def manifest_upgraded(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's manifest in today's version. It keeps its `format_version`, which is that of the state."""
+    if manifest["format_version"] > 2:
+        return dict(manifest)
+    settings = manifest["settings"]
+    facts = data.comparable_facts(manifest["facts"], settings, _is_of_first_release(settings))
+    facts = {key: value for key, value in facts.items() if not key.startswith("use_muon of ")}
+    return {**manifest, "settings": _from_1(settings), "facts": facts}
+
+
+def corrections(settings: Mapping[str, Any], version: int) -> list[str]:
+    """How a run of that version goes on otherwise than it began, since the old way was a fault."""
+    if version > 1:
+        return []
+    said = []
+    if _name(settings, "dtype") in ("bfloat16", "float16"):
+        said.append("From here on, the updates of this run's 16-bit weights add up in float32, so that none is lost.")
+    if not is_null(settings.get("bn_batches")):
+        said.append("BatchNorm's statistics are now estimated on batches that the nodes have trained on.")
+    if _name(settings, "strategy") == "fedbuff":
+        said.append("The result of this run will now include the updates that the server still holds at its end.")
+    return said
+
+
+def _from_1(settings: Mapping[str, Any]) -> Settings:
+    """Version 1 of a config or recipe, and the settings in versions 1 and 2 of a manifest."""
+    of_first_release = _is_of_first_release(settings)
+    new = {key: value for key, value in settings.items() if key != "edition"}
+    new = _with_old_muon(new, "optimizer", on_every_matrix=of_first_release)
+    new = _with_old_muon(new, _OUTER, on_every_matrix=True)
+    new = with_one_outer_sgd(with_one_warmup(new))
+    if of_first_release:
+        new = data.pin_first_release(new)
+    if _is_record(settings):
+        new = _pinned(data.pin_both_releases(new), {"bn_batches": 0})
+    return new
+
+
+def with_one_outer_sgd(settings: Settings) -> Settings:
+    """An outer SGD that was named as `outer_optimizer` had a rate of 0.1, and no momentum."""
+    if _name(settings, _OUTER) != "sgd":
+        return settings
+    settings = _pinned(settings, {"strategy.outer_lr": 0.1})
+    if any(key.startswith(f"{_OUTER}.") for key in settings):
+        return settings
+    return settings | {_OUTER: None, "strategy.outer_momentum": 0.0, "strategy.outer_nesterov": False}
+
+
+def _with_old_muon(settings: Settings, key: str, on_every_matrix: bool) -> Settings:
+    """Muon left convolutions to AdamW. At first it also took the embeddings and the head, and always in bfloat16."""
+    is_implied = key == "optimizer" and is_null(settings.get(key)) and _name(settings, "strategy") == "muloco"
+    if _name(settings, key) != "muon" and not is_implied:
+        return settings
+    old: Settings = {f"{key}.convolutions": False}
+    if on_every_matrix:
+        old |= {f"{key}.use_muon": True, f"{key}.ns_dtype": "bfloat16"}
+    return _pinned(settings, old)
+
+
+def _is_record(settings: Mapping[str, Any]) -> bool:
+    """A run's own record lists every option, whereas a recipe has those that its author cared about."""
+    return "keep_checkpoints" in settings and "loss_scale_retries" in settings
+
+
+def _is_of_first_release(settings: Mapping[str, Any]) -> bool:
+    """Such a run recorded no `edition`, or 1 once the second release had resumed it."""
+    return str(settings.get("edition", 1 if _is_record(settings) else 2)) == "1"
+
+
+def _name(settings: Mapping[str, Any], key: str) -> str:
+    return str(settings.get(key)).strip().lower()
+
+
+def _pinned(settings: Settings, old_defaults: Settings) -> Settings:
+    return settings | {key: value for key, value in old_defaults.items() if is_null(settings.get(key))}

@@ -1,0 +1,139 @@
+"""The state of a strategy's stages and optimizers, as a checkpoint or `wrap` saves it."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+
+from farflung.errors import BadInputError
+from farflung.nodes.layout import FlatLayout
+from farflung.nodes.optimizer_state import widened
+from farflung.runfolder.migrations.dgc import with_one_warmup
+from farflung.runfolder.migrations.settings import with_one_outer_sgd
+from farflung.strategies.core import Context, Stage
+from farflung.strategies.fedavg import FedAvg
+from farflung.strategies.parts.codecs import TopK
+from farflung.strategies.parts.outer_sync import OuterSync
+from farflung.strategies.parts.sparsity import Tiles
+from farflung.strategies.pipeline import Pipeline
+from farflung.strategies.qsr import QSR
+
+Kind = Literal["shared", "per_node"]
+State = dict[str, Any]
+
+# In version 1, DiLoCo, Streaming DiLoCo and SparseLoCo each had a stage of their own, with these keys.
+_SYNC_KEYS = {
+    "shared": [{"anchor", "optimizer", "behind"}, {"anchor", "optimizer", "in_flight"}, {"anchor"}],
+    "per_node": [{"error"}, {"errors"}],
+}
+
+
+def upgraded(tree: State, version: int, kind: Kind, pipeline: Pipeline, row_size: int) -> State:
+    """The shared tree or one node's in today's version.
+
+    Args:
+        pipeline: what the tree is to be loaded into. It is only read.
+        row_size: the length of a row of weights in the tree.
+    """
+    if "stages" not in tree:  # A sampled client that has not taken part yet.
+        return tree
+    if version <= 1:
+        tree = _from_1(tree, kind, pipeline)
+    if version <= 2:
+        tree = _from_2(tree, kind, pipeline, row_size)
+    return tree
+
+
+def wrapped_upgraded(saved: State) -> State:
+    """What `wrap`'s optimizer saved, with its strategy's options in today's version. `upgraded` does its trees."""
+    if saved["format_version"] > 2:
+        return saved
+    options = dict(saved["strategy"])
+    flat = {"strategy": options.pop("name")} | {f"strategy.{key}": value for key, value in options.items()}
+    flat = with_one_outer_sgd(with_one_warmup(flat))
+    strategy = {"name": flat.pop("strategy")} | {key.removeprefix("strategy."): value for key, value in flat.items()}
+    return {"trained": None, **saved, "strategy": strategy}  # Version 1 trained what is trainable now.
+
+
+def _from_1(tree: State, kind: Kind, pipeline: Pipeline) -> State:
+    """Version 1 lists the stages' state by position. Where stages have been added since, its keys tell whose it is."""
+    stages = pipeline.named_stages
+    saved = _as_outer_sync(tree["stages"], kind, stages, pipeline.ctx)
+    current = {name: vars(getattr(stage, kind)) for name, stage in stages.items()}
+    named: State = {}
+    for keys in {frozenset(state) for state in saved if state}:
+        states = [state for state in saved if state.keys() == keys]
+        names = [name for name, state in current.items() if state.keys() == keys]
+        if len(names) == len(states):
+            named.update(zip(names, states, strict=True))
+        elif len(saved) == len(current):  # Some stage makes its state only once it runs.
+            return tree | {"stages": dict(zip(current, saved, strict=True))}
+        else:
+            raise BadInputError(
+                f"The saved state is of format 1, and it is not clear which stage keeps {', '.join(sorted(keys))}. "
+                "Resume for one step with the stages that saved it, and change them after that."
+            )
+    return tree | {"stages": named}
+
+
+def _as_outer_sync(saved: list[State], kind: Kind, stages: Mapping[str, Stage], ctx: Context) -> list[State]:
+    """Where a stage of the user's has the same keys, the order of the stages tells which state is whose."""
+    keys = _SYNC_KEYS[kind]
+    positions = [index for index, state in enumerate(saved) if set(state) in keys]
+    alike = [each for each in stages.values() if isinstance(each, OuterSync) or set(vars(getattr(each, kind))) in keys]
+    convert = _shared_of_sync if kind == "shared" else _own_of_sync
+    converted = list(saved)
+    for index, stage in zip(positions, alike, strict=False):
+        if isinstance(stage, OuterSync):
+            converted[index] = convert(saved[index], stage, ctx)
+    return converted
+
+
+def _shared_of_sync(state: State, sync: OuterSync, ctx: Context) -> State:
+    everyone = list(range(ctx.num_nodes))
+    in_flight = enumerate(state.get("in_flight", ()))
+    return {
+        "anchor": state["anchor"],
+        "optimizer": state.get("optimizer") or sync.outer.optimizer.state_dict(),
+        "behind": {0: state.get("behind", [])},
+        "in_flight": {index: {"members": everyone, "delta": delta} for index, delta in in_flight if delta},
+    }
+
+
+def _own_of_sync(state: State, sync: OuterSync, ctx: Context) -> State:
+    error = state.get("error")
+    errors = state.get("errors")
+    if errors and isinstance(sync.codec, TopK):
+        tiles = [Tiles(shape, sync.codec.chunk) for _, shape in ctx.layout.filled()]
+        error = torch.cat([t.join(e.unflatten(1, (t.height, t.width))) for t, e in zip(tiles, errors, strict=True)])
+    elif errors and sync.codec:
+        error = errors[0].new_zeros(ctx.layout.size)
+        for part, values in zip(sync.parts, errors, strict=True):
+            part.put(values[None], error[None], slice(None))
+    return {"error": error, "in_flight": {}}
+
+
+def _from_2(tree: State, kind: Kind, pipeline: Pipeline, row_size: int) -> State:
+    """Up to version 2, FedAvg and QSR kept no anchor. Any will do, as φ - mean(φ - θ) is the mean of θ for every φ."""
+    stages = dict(tree["stages"])
+    for name, stage in pipeline.named_stages.items():
+        is_missing = isinstance(stage, OuterSync) and name not in stages and kind == "shared"
+        if is_missing and isinstance(pipeline.strategy, FedAvg | QSR):
+            stages[name] = {"anchor": pipeline.ctx.params.new_zeros(row_size)}
+    return _in_float32(_without_use_muon(tree | {"stages": stages}), pipeline.ctx.layout)
+
+
+def _in_float32(tree: State, layout: FlatLayout) -> State:
+    """The state of a 16-bit model was kept in 16 bits too."""
+    if not layout.is_widened:
+        return tree
+    return tree | {key: widened(tree.get(key), layout.dtype, layout.row_dtype) for key in ("stages", "optimizer")}
+
+
+def _without_use_muon(tree: Any) -> Any:
+    """The saved groups would overwrite the `use_muon` that the migration of the settings has made explicit."""
+    if type(tree) is list:
+        return [_without_use_muon(item) for item in tree]
+    if type(tree) is not dict:
+        return tree
+    return {key: _without_use_muon(value) for key, value in tree.items() if (key, value is None) != ("use_muon", True)}

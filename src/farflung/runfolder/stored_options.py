@@ -1,0 +1,91 @@
+"""A run's options from all their sources: the caller, a recipe, and the stored run that it goes on with."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from farflung._util.choices import PYTHON_OBJECT
+from farflung.comm.torchrun import current_launch
+from farflung.config import recipes
+from farflung.config.option import Flat, is_null
+from farflung.config.options import OPTIONS, Options
+from farflung.config.settings import merged, options_from, refuse_keys_of_others
+from farflung.runfolder.folder import CONFIG, RunFolder
+from farflung.runfolder.migrations import settings as migrations
+from farflung.runfolder.trust import require_trust
+from farflung.strategies.catalog import describe_strategy
+from farflung.strategies.core import Strategy
+
+_LAYOUT = "processes", "device", "devices_per_node", "sharding"
+
+
+def load_recipe(path: Path) -> dict[str, Any]:
+    """The values in a recipe or a run's config, as text by dotted name, and in today's version."""
+    values, version = recipes.read_versioned_recipe(path)
+    return migrations.recipe_upgraded(values, version)
+
+
+def make_options(typed: dict[str, Any], path: Path | None, trust: bool = False) -> Options:
+    """`typed` holds the command line's values by dotted name, and wins over the recipe at `path`."""
+    recipe = load_recipe(path) if path else {}
+    refuse_keys_of_others("train", recipe | typed)
+    return with_stored_options(merged(typed, recipe, path), trust)
+
+
+def continues_a_run(options: Options) -> bool:
+    """Whether the run goes on with one in its folder. A live run's host is started again with the same command."""
+    if not options.out or not (options.resume or options.join):
+        return False
+    stored = RunFolder(options.out).read_config()
+    return bool(stored if options.resume else stored.get("join"))
+
+
+def with_stored_options(given: Flat, trust: bool) -> Options:
+    """The given options. If they go on with a stored run, each that they leave out has that run's value."""
+    options = options_from({key: given[key] for key in given.keys() & {"out", "resume", "join"}})
+    if not (options.out and continues_a_run(options)):
+        return options_from(given)
+    stored = load_recipe(options.out / CONFIG)
+    if current_launch():
+        stored.pop("processes", None)
+    elif str(stored.get("processes")) in ("1", "null"):
+        stored.pop("backend", None)  # It served the processes that torchrun started.
+    if any(name in given for name in _LAYOUT):
+        stored.pop("backend", None)
+    return options_from(filled_from(given, stored, options.out, trust) | {"resume": True})
+
+
+def lasting_options(folder: Path) -> dict[str, Any]:
+    """Those of a stored run's options that a resume cannot change."""
+    stored = load_recipe(folder / CONFIG)
+    return {key: value for key, value in stored.items() if not (key in OPTIONS and OPTIONS[key].resumable)}
+
+
+def filled_from(given: Flat, stored: Flat, folder: Path, trust: bool = False) -> dict[str, Any]:
+    """The given values, and for what they leave out those that are stored in the folder."""
+    require_trust(folder, stored, given, trust)
+    given = dict(given)
+    stored = dict(stored)
+    if callable(given.get("optimizer")):
+        stored.pop("lr", None)  # The function may set its own.
+    if isinstance(model := given.get("model"), nn.Module) and _has_type(model, stored.get("dtype")):
+        del stored["dtype"]  # A cast would reach its buffers too.
+    if isinstance(strategy := given.get("strategy"), Strategy):
+        given = _unset_fields(strategy, stored) | given
+    return merged(given, stored, folder / CONFIG)
+
+
+def _has_type(model: nn.Module, dtype: str | None) -> bool:
+    return {str(parameter.dtype) for parameter in model.parameters()} == {f"torch.{dtype}"}
+
+
+def _unset_fields(strategy: Strategy, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The stored values for the options that an instance has at None."""
+    described = describe_strategy(strategy)
+    if described["name"] != stored.get("strategy"):
+        return {}
+    unset = {f"strategy.{name}" for name, value in described.items() if value is None}
+    values = {key: value for key, value in stored.items() if ".".join(key.split(".")[:2]) in unset}
+    return {key: value for key, value in values.items() if not (is_null(value) or PYTHON_OBJECT in str(value))}
