@@ -188,7 +188,7 @@ def test_help_lists_every_option(capsys):
         ("--model vit_base", "Did you mean vit_b_16?"),
         ("--crop-padding 2", "applies to augment crop-flip"),
         ("--optimizer shampoo --optimizer.beta3 -0.5", "beta3"),
-        ("--strategy dgc --strategy.warmup-steps 4 --strategy.steps-per-epoch 2", "Give one"),
+        ("--strategy dgc --strategy.warmup 4,2", "rising order"),
         ("--micro-batch-size 33", "batch_size 32"),
         ("--num-nodes 2 --processes 3", "3 processes"),
     ],

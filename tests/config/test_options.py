@@ -12,7 +12,7 @@ import yaml
 
 import farflung
 from farflung.config.options import OPTIONS
-from farflung.config.settings import make_options
+from farflung.runfolder.stored_options import make_options
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

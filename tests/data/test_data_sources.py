@@ -18,11 +18,11 @@ from data_helpers import noise, opened, plain, write_folder
 from helpers import assert_same
 
 from farflung.cli.main import main
-from farflung.config.settings import make_options
 from farflung.data.base.source import Needs
 from farflung.data.columns import hugging_face
 from farflung.data.images.published import IMAGENETTE_ARCHIVES
 from farflung.errors import BadInputError
+from farflung.runfolder.stored_options import make_options
 
 TEXT = "".join(f"Line {number} of a café's menu.\n" for number in range(100))
 

@@ -12,7 +12,7 @@ from farflung.strategies.catalog import STRATEGIES
 
 pytestmark = pytest.mark.xla
 
-SHORT_ROUNDS = {"qsr": {"alpha": 0}, "streaming-diloco": {"fragments": 2, "delay": 1}, "dgc": {"warmup_epochs": 0}}
+SHORT_ROUNDS = {"qsr": {"alpha": 0}, "streaming-diloco": {"fragments": 2, "delay": 1}, "dgc": {"warmup": 0}}
 # A server's reply belongs to the step after the round, and a fragment's turn may come one later still.
 SECOND_ROUND_ENDS = {"async-diloco": 5, "fedbuff": 5, "decoupled-diloco": 6, "streaming-diloco": 6}
 

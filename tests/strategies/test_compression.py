@@ -120,14 +120,14 @@ def test_indices_of_huge_tensors_survive(size, itemsize):
 def test_top_k_on_many_nodes_costs_more_than_a_dense_mean():
     sparse, dense = (
         train(perceptron(), points(128), strategy=strategy, num_nodes=32, max_steps=1).summary["bytes_sent_per_node"]
-        for strategy in (farflung.DGC(density=0.25, warmup_epochs=0), farflung.DDP())
+        for strategy in (farflung.DGC(density=0.25, warmup=0), farflung.DDP())
     )
     assert sparse > 3 * dense
 
 
 @pytest.mark.parametrize(("value", "moved"), [(0.0, 0), (1.0, 16)])
 def test_top_k_of_equal_entries_takes_only_k(value, moved):
-    weights, sent = after_one_step(farflung.DGC(density=0.25, warmup_epochs=0), torch.full((8, 8), value))
+    weights, sent = after_one_step(farflung.DGC(density=0.25, warmup=0), torch.full((8, 8), value))
     assert weights.count_nonzero() == moved
     assert sent == 3 * 16 * (4 + 1)
 

@@ -4,7 +4,7 @@ import itertools
 from pathlib import Path
 
 from farflung.errors import printable
-from farflung.experiments.grid import Variant
+from farflung.experiments.grid import Variant, who_gets_what
 from farflung.experiments.running import check_variants, finished_before, require_same_request, run_all
 from farflung.network.descriptions import Pricing
 from farflung.reports.comparison import Comparison, Target, compare_runs
@@ -19,6 +19,8 @@ def compare(variants: list[Variant], out: Path | None) -> Comparison:
         if out:
             require_same_request(variant, folder := out / variant.folder_name)
             done |= {index: (run, "finished before")} if (run := finished_before(variant, folder)) else {}
+    for sentence in who_gets_what(variants) if first.progress else ():
+        print(printable(sentence), flush=True)
     for index, (record, outcome) in itertools.chain(done.items(), run_all(variants, out, done)):
         runs[index] = record
         if first.progress:

@@ -6,24 +6,25 @@ import hashlib
 import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from farflung._util.choices import PYTHON_OBJECT, describe
 from farflung._util.validation import CountOrZero, checked
 from farflung.config.option import is_null
 from farflung.config.options import OPTIONS, Options
-from farflung.config.recipes import SEARCH_KEYS, SEVERAL_RUNS, find_recipe, flatten, option_key, read_recipe
+from farflung.config.recipes import SEARCH_KEYS, SEVERAL_RUNS, find_recipe, flatten, option_key
 from farflung.config.settings import is_object, merged, options_from, refuse_keys_of_others
 from farflung.errors import BadInputError, suggestion
 from farflung.experiments.alone import for_one_node
 from farflung.experiments.axes import first_value, read_axes
 from farflung.reports.runs import ALONE, MOST_RUNS, RunRecord
+from farflung.runfolder.stored_options import load_recipe
 from farflung.strategies.catalog import (
     STRATEGIES,
+    admits,
     default_optimizer,
     default_options,
-    leaves_to_others,
     make_strategy,
     strategy_traits,
 )
@@ -43,7 +44,9 @@ class Variant:
         apart: the options that its strategy's entry and the grid give it.
         search: the values to search for some options. Meanwhile the settings hold the first of each.
         is_alone: it is the baseline of one node.
+        shared: the options of its strategy that it has from those given for all.
         referee: gives a reason to stop the run early, from its evaluations so far.
+        inherited: what its settings leave out and a stored search has settled.
     """
 
     label: str
@@ -53,7 +56,9 @@ class Variant:
     apart: list[str]
     search: dict[str, Axis]
     is_alone: bool
+    shared: list[str]
     referee: Callable[[RunRecord], str | None] | None = None
+    inherited: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def folder_name(self) -> str:
@@ -126,7 +131,7 @@ def changed_fields(strategy: str | Strategy) -> dict[str, Any]:
 def make_variants(typed: dict[str, Any], command: str) -> tuple[list[Variant], dict[str, Any]]:
     """The runs, and the command's own keys. An option goes to the strategies that take it, and some must."""
     recipe = find_recipe(typed["config"]) if "config" in typed else None
-    written = read_recipe(recipe) if recipe else {}
+    written = load_recipe(recipe) if recipe else {}
     own = {key: value for key, value in (written | typed).items() if key in (*SEVERAL_RUNS, *SEARCH_KEYS)}
     refuse_keys_of_others(command, own)
     stored, asked = _Request.of(written), _Request.of(typed)
@@ -149,13 +154,19 @@ def make_variants(typed: dict[str, Any], command: str) -> tuple[list[Variant], d
         apart = entry | _applying({key: value for key, value in point if key not in entry}, entry, entries)
         label, seed = labels.of(apart, ALONE if is_alone else None), apart.get("seed")
         if (label, seed) not in variants:
-            axes = _applying({key: axis for key, axis in search.items() if key not in apart}, entry, entries)
+            axes = {
+                key: search[key]
+                for key in search
+                if key not in apart and _is_searched(key, search[key], entry, entries)
+            }
             ours = _applying(asked.options, entry, entries)
             ours |= {key: first_value(axis) for key, axis in axes.items()} | apart
             settings = merged(ours, _applying(stored.options, entry, with_the_recipes), recipe)
             settings = for_one_node(settings) if is_alone else settings
-            variants[label, seed] = Variant(label, seed, settings, options_from(settings), [*apart], axes, is_alone)
-            make_strategy(variants[label, seed].options.strategy)
+            shared = [key for key in settings if key.startswith("strategy.") and key not in entry]
+            options = options_from(settings)
+            variants[label, seed] = Variant(label, seed, settings, options, [*apart], axes, is_alone, shared)
+            make_strategy(options.strategy)
     return list(variants.values()), own
 
 
@@ -174,9 +185,9 @@ def _entries(asked: _Request, stored: _Request, command: str) -> list[dict[str, 
 
 def _baselines(entries: list[dict[str, Any]], given: dict[str, Any]) -> list[_Alone]:
     """One for each optimizer that the strategies bring, so that its gain is not credited to communication."""
-    usual = Strategy.default_optimizer
-    brought = {usual} if "optimizer" in given else {default_optimizer(entry["strategy"]) for entry in entries}
-    return [_Alone(strategy="ddp", **{} if name == usual else {"optimizer": name}) for name in sorted(brought)]
+    brought = {None} if "optimizer" in given else {default_optimizer(entry["strategy"]) for entry in entries}
+    optimizers = [{"optimizer": name} if name else {} for name in sorted(brought, key=lambda name: name or "")]
+    return [_Alone(strategy="ddp", **optimizer) for optimizer in optimizers]
 
 
 def _lone_entry(request: _Request) -> list[dict[str, Any]]:
@@ -184,12 +195,35 @@ def _lone_entry(request: _Request) -> list[dict[str, Any]]:
 
 
 def _applying(options: dict[str, Any], entry: dict[str, Any], among: list[dict[str, Any]]) -> dict[str, Any]:
-    def is_for_others(key: str) -> bool:
-        root, option, *_ = *key.split("."), ""
-        others = (each["strategy"] for each in among)
-        return root == "strategy" and (isinstance(entry, _Alone) or leaves_to_others(entry["strategy"], option, others))
+    """The options that reach this entry: each goes to every strategy that takes it with that value."""
 
-    return {key: value for key, value in options.items() if _applies(key, entry["strategy"]) and not is_for_others(key)}
+    def reaches(key: str, value: Any) -> bool:
+        root, _, option = key.partition(".")
+        if root != "strategy":
+            return True
+        if isinstance(entry, _Alone):
+            return False
+        takers = [each["strategy"] for each in among if admits(each["strategy"], option, value)]
+        return entry["strategy"] in takers or not takers  # A value that none takes is refused later.
+
+    return {key: value for key, value in options.items() if _applies(key, entry["strategy"]) and reaches(key, value)}
+
+
+def _is_searched(key: str, axis: Axis, entry: dict[str, Any], among: list[dict[str, Any]]) -> bool:
+    values = axis if isinstance(axis, Sequence) else [first_value(axis)]
+    return all(_applying({key: value}, entry, among) for value in values)
+
+
+def who_gets_what(variants: list[Variant]) -> list[str]:
+    """A sentence for each option of a strategy that was given for all of several, with those that it reaches."""
+    takers: dict[str, dict[str, None]] = {}
+    names = set()
+    for variant in [each for each in variants if not each.is_alone]:
+        name = STRATEGIES.find(variant.settings["strategy"])[0]
+        names.add(name)
+        for key in variant.shared:
+            takers.setdefault(key, {})[name] = None
+    return [f"{key} goes to {', '.join(each)}." for key, each in takers.items()] if len(names) > 1 else []
 
 
 def _require_takers(options: dict[str, Any], entries: list[dict[str, Any]]) -> None:

@@ -15,7 +15,8 @@ from farflung._util.choices import describe
 from farflung._util.trees import map_tree
 from farflung.comm.torchrun import current_launch
 from farflung.config.options import OPTIONS, Length, Options
-from farflung.config.settings import is_object
+from farflung.config.recipes import flatten
+from farflung.config.settings import is_object, options_from
 from farflung.errors import BadInputError, Interrupted, RunFailedError
 from farflung.experiments.grid import Variant
 from farflung.launch.launcher import run_to_end
@@ -25,6 +26,7 @@ from farflung.network.descriptions import DEFAULT_PRESET, Pricing
 from farflung.reports.runs import RunRecord, numbers_of, read_run, run_in_memory
 from farflung.runfolder.files import make_folder, read_json, to_json, write_text
 from farflung.runfolder.folder import CONFIG, FORMAT_VERSION, REQUEST, SUMMARY, RunFolder
+from farflung.runfolder.stored_options import filled_from, lasting_options
 from farflung.strategies.catalog import describe_strategy
 from farflung.strategies.core import Strategy
 from farflung.training.devices import device_kind
@@ -122,6 +124,8 @@ def finished_before(variant: Variant, folder: Path) -> RunRecord | None:
 def _run(out: Path | None, workers: Workers | None, variant: Variant, shown: bool) -> tuple[RunRecord, str]:
     name, began, folder = variant.folder_name, time.time(), out and out / variant.folder_name
     options = for_its_folder(variant, folder)
+    if folder and options.resume and (folder / CONFIG).is_file():
+        options = options_from(filled_from(flatten(vars(options)), lasting_options(folder), folder))
     if folder and not RunFolder(folder).holds_a_run():
         _record_request(variant, folder)
     try:

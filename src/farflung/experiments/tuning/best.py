@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from farflung.config.options import OPTIONS
-from farflung.config.recipes import read_recipe
 from farflung.experiments.tuning.search import Search
 from farflung.runfolder.folder import CONFIG, RunFolder
 from farflung.runfolder.search import Trial
+from farflung.runfolder.stored_options import load_recipe
 from farflung.strategies.catalog import default_options, make_strategy
 
 _SET_FOR_TRIALS = "skip_test", "val_at_start", "val_nodes", "val_interval", "diagnostics_interval", "network"
@@ -19,7 +19,7 @@ def recipe_of(search: Search, trial: Trial, out: Path) -> dict[str, Any]:
     """As the trial recorded them, with absolute paths and with objects named, less what goes without saying."""
     options, folder = search.space.variant_with(trial.values).options, out / trial.run
     recorded = RunFolder(folder).read_config()
-    recorded |= {key: path for key, path in read_recipe(folder / CONFIG).items() if key in _PATHS and recorded[key]}
+    recorded |= {key: path for key, path in load_recipe(folder / CONFIG).items() if key in _PATHS and recorded[key]}
     given = {"strategy", *vars(options), *(name.replace("_epochs", "_steps") for name in vars(options))}
     given |= {key.partition(".")[0] for key in recorded if "." in key}  # So that another choice drops their options.
     usual = {name: option.default for name, option in OPTIONS.items() if name not in given}
@@ -36,5 +36,6 @@ def keywords_of(search: Search, trial: Trial) -> dict[str, Any]:
     """What sets the trial apart from the call's own keywords."""
     options = search.space.variant_with(trial.values).options
     names = {key.partition(".")[0] for key in (*trial.values, *search.variant.apart)}
+    names |= {"optimizer"} & search.variant.inherited.keys()
     ours = {name: getattr(options, name) for name in OPTIONS if name in names}
     return ours | {"strategy": make_strategy(options.strategy)}

@@ -8,6 +8,7 @@ import zlib
 from pathlib import Path
 
 from farflung.config.options import OPTIONS, Folder, Layout, Output
+from farflung.config.settings import options_from
 from farflung.errors import BadInputError
 from farflung.experiments.grid import Variant
 from farflung.experiments.running import asked, for_its_folder
@@ -23,6 +24,7 @@ from farflung.reports.runs import RunRecord, is_number
 from farflung.reports.table import figures_of
 from farflung.runfolder.folder import RunFolder
 from farflung.runfolder.search import SearchLog, Trial
+from farflung.runfolder.stored_options import filled_from, lasting_options
 from farflung.training.fingerprints import checksum, fingerprints, joined
 from farflung.training.job import Job
 
@@ -33,10 +35,21 @@ _MOST_PROPOSALS, _LATE = 200, 1.5
 _FIGURES = "steps", "val_loss", "val_accuracy", "bytes_sent_per_node", "saving_against_ddp", "simulated_seconds"
 
 
+def _like_its_first_trial(variant: Variant, out: Path) -> Variant:
+    """A search goes on with the defaults that it began with, so that its trials stay comparable."""
+    first = out / dataclasses.replace(variant, label=f"{variant.folder_name}-001").folder_name
+    if not RunFolder(first).is_of_an_earlier_release():
+        return variant
+    filled = filled_from(variant.settings, lasting_options(first), first)
+    inherited = {key: value for key, value in filled.items() if key not in variant.settings}
+    return dataclasses.replace(variant, inherited=inherited, options=options_from(filled))
+
+
 class Search:
     """`dead_end` says why it proposes no more trials, if it has run out of them."""
 
     def __init__(self, variant: Variant, out: Path, saving: float | None) -> None:
+        variant = _like_its_first_trial(variant, out)
         self.variant, self.label, self._out, self.dead_end = variant, variant.label, out, ""
         self._pricing, self.target = Pricing.of(vars(variant.options)), Target.of(vars(variant.options))
         self._saving = None if variant.is_alone else saving

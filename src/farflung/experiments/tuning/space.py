@@ -84,7 +84,8 @@ class Space:
 
     def variant_with(self, values: Values) -> Variant:
         settings = self._variant.settings | values
-        return dataclasses.replace(self._variant, settings=settings, options=options_from(settings))
+        options = options_from(self._variant.inherited | settings)
+        return dataclasses.replace(self._variant, settings=settings, options=options)
 
     def problem_with(self, values: Values) -> str | None:
         try:
