@@ -1,9 +1,11 @@
 """Weights of 16 bits keep the updates that are too small for them."""
 
 import contextlib
+import copy
 from functools import partial
 
 import pytest
+import schedulefree
 import torch
 from helpers import FEATURES, assert_same, cross_entropy, perceptron, points, train
 from torch import nn
@@ -110,3 +112,24 @@ def test_a_forward_pass_may_change_narrow_weights():
         perceptron(), points(32), dtype="bfloat16", strategy=farflung.FedAvg(h=2), loss=clamping, lr=1e-5, engine="loop"
     )
     assert result.model[0].weight.abs().max() == 0.125
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, schedulefree.AdamWScheduleFree])
+def test_your_own_loop_resumes_with_what_rounding_has_cut_off(kind):
+    def trained(steps, state=None):
+        model = at_one(torch.bfloat16)
+        optimizer = farflung.wrap(model, kind(model.parameters(), lr=5e-4), farflung.DiLoCo(h=4))
+        if state:
+            optimizer.load_state_dict(state)
+        if hasattr(optimizer, "train"):
+            optimizer.train()
+        for _ in range(steps):
+            total(model, [ONES.tensors[0].bfloat16()]).backward()
+            optimizer.step()
+        state = copy.deepcopy(optimizer.state_dict())
+        if hasattr(optimizer, "eval"):
+            optimizer.eval()
+        return state
+
+    assert_same(trained(7, trained(3))["model"], trained(10)["model"], 0)
+    assert (trained(3)["model"]["weight"] < 1).all()

@@ -133,7 +133,9 @@ class Model(Group):
     loss: Function | None = option(None, "a function of the model and a batch", unset="cross-entropy", flag=False)
     val_nodes: CountOrZero = resumable(16, "the most nodes whose own models are evaluated, evenly spaced")
     bn_batches: CountOrZero | None = option(
-        None, "batches on which the consensus model's BatchNorm statistics are estimated; 0 takes the nodes' mean"
+        None,
+        "batches on which the consensus model's BatchNorm statistics are estimated; 0 takes the nodes' mean",
+        unset="32, unless the nodes run with the consensus weights",
     )
     label_smoothing: BelowOne = option(
         0.0, "the default cross-entropy's label smoothing, in training only", needs=[DEFAULT_LOSS, NO_TEXT]

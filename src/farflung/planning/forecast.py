@@ -21,6 +21,7 @@ from farflung.network.descriptions import Pricing
 from farflung.network.links import Network
 from farflung.network.simulation import DEFAULT_STEP_SECONDS
 from farflung.network.units import format_seconds
+from farflung.nodes.layout import FlatLayout
 from farflung.nodes.modules import trainable
 from farflung.optim.factory import peak_rate
 from farflung.planning.asynchronous import asynchronous_cost
@@ -68,14 +69,17 @@ def forecast(
     if (steps := length.max_steps) > MOST_STEPS:
         raise BadInputError(f"A plan covers at most {MOST_STEPS:,} steps. Lower max_steps; its figures are per step.")
     lr, optimizer_bytes = strategy.default_lr if options.lr is None else options.lr, 0
+    layout = FlatLayout(workload.model)
     if factory:
         factory.fit_to(workload.model)
         named = trainable(workload.model)
-        optimizer = factory.build(list(named.values()), list(named))
+        optimizer = factory.build([nn.Parameter(each.to(layout.row_dtype)) for each in named.values()], list(named))
         lr = peak_rate(optimizer)
         optimizer_bytes = _state_bytes(optimizer) // state_shards(strategy, optimizer, num_nodes)
     weights = tensor_bytes([*workload.model.parameters(), *workload.model.buffers()])
-    memory = weights + tensor_bytes(trainable(workload.model)) + optimizer_bytes
+    narrow = sum(each.numel() for each in trainable(workload.model).values() if each.dtype != layout.row_dtype)
+    # Each trainable weight has a gradient in the row's type, and a narrower one also a twin in it.
+    memory = weights + (layout.size + narrow) * layout.row_dtype.itemsize + optimizer_bytes
     if isinstance(strategy, AsyncStrategy):
         clock, sent, state, least, synced = asynchronous_cost(
             strategy, workload.model, network, steps, step_seconds, options.seed, GOOD_UTILIZATION

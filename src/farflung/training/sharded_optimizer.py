@@ -35,6 +35,11 @@ def check_sharded(model: nn.Module, optimizer: Optimizer, strategy: Strategy) ->
     advice = "but under fully_shard each rank has only a part of each"
     if len({each.dtype for each in trainable(model).values()}) > 1:
         raise BadInputError(f"Weights of mixed types need whole tensors, {advice}. Use a MixedPrecisionPolicy.")
+    if any(each.itemsize < 4 for each in trainable(model).values()):
+        raise BadInputError(
+            "Shards of 16 bits would round small updates away. Keep the model in float32, and give fully_shard "
+            "mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16)."
+        )
     if amplifies_rounding(optimizer):
         raise BadInputError(f"{type(optimizer).__name__} needs whole tensors, {advice}. Choose another optimizer.")
     for stage in strategy.stages():

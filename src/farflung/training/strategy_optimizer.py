@@ -1,6 +1,7 @@
 """The optimizer that `wrap` gives."""
 
 import dataclasses
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Collection
@@ -58,6 +59,13 @@ def _refuse_own_step(inner: Optimizer, *call: object) -> None:
         )
 
 
+def _switch_mode(wrapped: Callable[[], Any], mode: str, *arguments: Any, **keywords: Any) -> Any:
+    """Calls `train` or `eval` of the inner optimizer, which may change the weights as its step does."""
+    outer = wrapped()
+    with outer._nodes.updating():
+        return getattr(outer._inner, mode)(*arguments, **keywords)
+
+
 def _held_by(optimizer: Optimizer) -> set[int]:
     return {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
 
@@ -87,7 +95,9 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
         self._build(())
         _IN_USE.add(self)
         inner.register_step_pre_hook(_refuse_own_step)
-        vars(self).update({mode: getattr(inner, mode) for mode in ("train", "eval") if hasattr(inner, mode)})
+        for mode in ("train", "eval"):
+            if hasattr(inner, mode):
+                vars(self)[mode] = functools.partial(_switch_mode, weakref.ref(self), mode)
 
     @property
     def steps(self) -> int:
@@ -157,6 +167,7 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
         self._follow_the_model()
         trained, named = set(map(id, self._nodes.parameters[0])), self._model.named_parameters(remove_duplicate=False)
         frozen = {name for name, tensor in named if id(tensor) not in trained}
+        model = {name: tensor for name, tensor in tensors_of(self._model).items() if name not in frozen}
         return {
             "format_version": FORMAT_VERSION,
             "strategy": describe_strategy(self._strategy),
@@ -164,7 +175,7 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
             "steps": self._steps,
             "rates": [group["lr"] for group in self.param_groups],
             "trained": self._nodes.layout.names,
-            "model": {name: tensor for name, tensor in tensors_of(self._model).items() if name not in frozen},
+            "model": model | self._nodes.export_weights(0, wanted=True),  # With the digits that 16 bits cut off.
             "shared": self._pipeline.export_shared(),
             "own": self._pipeline.export_row(0),
         }
@@ -197,7 +208,7 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
             self._build(trained)
         self._steps = state_dict["steps"]
         self._model.load_state_dict(state_dict["model"], strict=False)
-        self._nodes.take_narrow()
+        self._nodes.import_weights(0, {name: state_dict["model"][name] for name in trained})
         self._pipeline.import_shared(self._tree_in(state_dict, "shared", "shared"))
         self._pipeline.import_row(0, self._tree_in(state_dict, "own", "per_node"))
         self._pipeline.start_added_stages(warnings.warn)
@@ -244,7 +255,9 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
 
     def _grow(self, thawed: list[str]) -> None:
         layout, shared, own = self._nodes.layout, self._pipeline.export_shared(), self._pipeline.export_row(0)
+        weights = self._nodes.export_weights(0, wanted=True)
         self._build([*layout.names, *thawed])
+        self._nodes.import_weights(0, weights)
         growth, pipeline = Growth(layout, self._nodes.layout), self._pipeline
         pipeline.import_shared(growth.of_stages(shared, pipeline.export_shared()))
         pipeline.import_row(0, growth.of_stages(own, pipeline.export_row(0)))

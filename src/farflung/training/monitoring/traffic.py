@@ -21,7 +21,7 @@ class TrafficRecorder:
         self._lines = TrafficLines() if folder and folder.writer else None
         self._alike: dict[Events, Events] = {}
         self._placement, self._sent_inside = nodes.placement, 0
-        self.record = TrafficRecord(ledger.num_nodes, nodes.placement.whole_layout.size * nodes.params.itemsize)
+        self.record = TrafficRecord(ledger.num_nodes, nodes.placement.whole_layout.size * nodes.layout.dtype.itemsize)
 
     def start(self, done: int) -> None:
         if self._lines and not done:
