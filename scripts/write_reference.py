@@ -27,7 +27,10 @@ An option whose value is a `NAME` takes options of its own after a dot, as in `-
 
 The last column says where an option may change. With "resume", it may have another value when the run is
 [resumed](checkpoints.md#resuming). With "host", it may differ between the [hosts](clusters.md) of one run. Any other
-difference is refused. An option that is "not recorded" is not among the settings that a run stores."""
+difference is refused. An option that is "not recorded" is not among the settings that a run stores.
+
+On a resume, an option that you leave out has the stored run's value. `trust`, or `--trust`, lets it import
+[the code that its folder names](checkpoints.md#runs-from-other-people)."""
 API_INTRODUCTION = """\
 These are all of farflung's public names. [Options](options.md) explains the keywords of `train`, and
 [Writing a strategy](writing-a-strategy.md) shows how the parts fit together.

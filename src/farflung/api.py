@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, Literal
 
 import torch
@@ -26,7 +27,7 @@ from farflung.training.monitoring.observer import StepInfo
 
 
 def train(
-    model: nn.Module | Callable[[], nn.Module] | Named | None = None,
+    model: nn.Module | Callable[[], nn.Module] | Named | EllipsisType = ...,
     train_data: Any = None,
     val_data: Any = None,
     *,
@@ -145,7 +146,7 @@ def train(
     they were.
 
     Args:
-        model: a module, a function that builds one, or a name.
+        model: a module, a function that builds one, or a name (default: lenet5).
         train_data: a Dataset, indexable or iterable, or a function `(node, num_nodes) -> Dataset`.
             Without it, the run uses the built-in set that `data` names.
         val_data: validation data in any of the forms of `train_data`, or None.
@@ -169,10 +170,12 @@ def train(
         RunFailedError: the loss was not finite, or a process or the disk failed.
         KeyboardInterrupt: a signal such as SIGTERM stopped the run. With `out`, a checkpoint was saved first.
     """
-    given = {name: value for name, value in locals().items() if value is not None and name != "trust"}
+    given = {name: value for name, value in locals().items() if value is not None and name not in ("model", "trust")}
+    if model is not ...:  # None would be a mistake, as when a function forgot to return its module.
+        given["model"] = model
     given |= {name: str(given[name]).removeprefix("torch.") for name in given.keys() & {"device", "dtype"}}
     options = Options(**given)
-    if continues_a_run(options):
-        options = with_stored_options(flatten(given), checked("trust", trust, bool))
+    if options.out and continues_a_run(options):
+        options = with_stored_options(flatten(given), options.out, checked("trust", trust, bool))
     finished = run_to_end(options, started=time.time())
     return Result(finished.model, finished.summary, run_in_memory(finished, options.out))

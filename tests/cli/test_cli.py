@@ -71,7 +71,8 @@ def test_run_folder():
         "format_version": 1,
         "steps": 6,
         "parameters": 101_770,
-        "val_samples": 1000,
+        "val_samples": 600,
+        "test_samples": 1000,
         "syncs": 3,
         "bytes_sent_per_node": traffic,
         "bytes_received_per_node": traffic,
@@ -89,8 +90,8 @@ def test_run_folder():
     model.load_state_dict(load_file(folder / "model.safetensors"))
     images, labels = fashion_mnist_sample().test.take(torch.arange(1000))
     scores = model(images).detach()
-    assert summary["val_accuracy"] == pytest.approx(float((scores.argmax(1) == labels).double().mean()), abs=1.5e-3)
-    assert summary["val_loss"] == pytest.approx(float(torch.nn.functional.cross_entropy(scores, labels)), rel=1e-5)
+    assert summary["test_accuracy"] == pytest.approx(float((scores.argmax(1) == labels).double().mean()), abs=1.5e-3)
+    assert summary["test_loss"] == pytest.approx(float(torch.nn.functional.cross_entropy(scores, labels)), rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ def test_config_repeats_the_run_bit_for_bit(options):
 def test_config_holds_every_option_resolved():
     config = yaml.safe_load((run("") / "config.yaml").read_text())
     assert FLAGS.keys() - config.keys() == {"out", "progress", "resume", "from_step"}
-    resolved = {"lr": 3e-3, "num_nodes": 4, "optimizer": "adamw", "strategy.h": 100, "strategy.outer_lr": 0.7}
+    resolved = {"lr": 3e-3, "num_nodes": 4, "optimizer": "muon", "strategy.h": 2, "strategy.outer_lr": 1.0}
     assert {key: config[key] for key in resolved} == resolved
 
 
@@ -159,7 +160,7 @@ def test_help_lists_every_option(capsys):
         ("--strategy.outer-lrr 1", "Did you mean strategy.outer_lr?"),
         ("--strategy ddp --strategy.h 5", "an option of fedavg, diloco"),
         ("--optimizer adamww", "Did you mean adamw?"),
-        ("--optimizer.momentum 0.9", "an option of sgd"),
+        ("--optimizer.dampening 0.9", "an option of sgd"),
         ("--model lenet", "Did you mean lenet5?"),
         ("--model absent_module.Net", "cannot be imported"),
         ("--data fashion-mnst", "Did you mean fashion-mnist?"),
@@ -245,7 +246,7 @@ def test_a_run_too_large_for_memory_is_told_what_fits(refusal, monkeypatch):
     message = refusal(*SMALL, "--num-nodes", 1000)
     assert "30 MB" in message
     fitting = int(re.search(r"About (\d+) nodes would fit", message)[1])
-    assert 15_000_000 < fitting * 4 * MLP_BYTES < 30_000_000  # Weights, gradients and AdamW's two moments.
+    assert 15_000_000 < fitting * 3 * MLP_BYTES < 30_000_000  # Weights, gradients and Muon's momentum.
     refusal(*SMALL, "--num-nodes", fitting + 1)
     run(f"--num-nodes {fitting}")
 

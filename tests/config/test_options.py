@@ -17,9 +17,9 @@ from farflung.runfolder.stored_options import make_options
 pytestmark = pytest.mark.usefixtures("workdir")
 
 
-def test_train_takes_every_option_with_its_declared_default():
+def test_train_takes_every_option_and_can_tell_that_it_was_left_out():
     defaults = {name: parameter.default for name, parameter in inspect.signature(farflung.train).parameters.items()}
-    assert defaults == {name: None if option.optional else option.default for name, option in OPTIONS.items()}
+    assert defaults == dict.fromkeys(OPTIONS) | {"model": ..., "trust": False}
 
 
 UNMET = {
@@ -125,10 +125,9 @@ def test_a_flag_that_repeats_the_recipe_hides_no_contradiction_in_it(refusal):
     assert "loss_scale applies to autocast fp16" in refusal("train", "--config", "recipe.yaml", "--autocast", "bf16")
 
 
-def test_a_keyword_at_its_default_counts_as_not_given_but_a_model_of_none_is_refused():
-    assert (
-        farflung.train("mlp", batch_size=32.0, total_batch_size=64, max_steps=1, progress=False).summary["steps"] == 1
-    )
+def test_a_keyword_at_its_default_counts_as_given_and_a_model_of_none_is_refused():
+    with pytest.raises(farflung.BadInputError, match="both set the same thing"):
+        farflung.train("mlp", batch_size=32, total_batch_size=64)
     with pytest.raises(farflung.BadInputError, match="model cannot be None"):
         farflung.train(None)
 

@@ -121,6 +121,7 @@ def test_a_difference_that_begins_later_is_found_at_the_next_power_of_two_and_su
             callback=lambda info: setattr(phase, "late", info.step >= 7),
             out=tmp_path / out,
             resume=True,
+            strategy=farflung.DiLoCo(h=100),
             max_steps=steps,
         )
 

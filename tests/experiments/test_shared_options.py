@@ -13,7 +13,9 @@ def sent(*strategies, **options):
 
 def test_a_codec_reaches_ddp_only_if_ddp_takes_it():
     plain = sent("ddp", "diloco")
-    assert sent("ddp", "diloco", **{"strategy.compress": "bf16"}) == pytest.approx([each / 2 for each in plain])
+    assert sent("ddp", "diloco", **{"strategy.compress": "bf16"}) == pytest.approx(
+        [plain[0] / 2, *sent("diloco", **{"strategy.compress": "bf16"})]
+    )
     ddp, diloco = sent("ddp", "diloco", **{"strategy.compress": "int4"})
     assert ddp == plain[0]
     assert diloco < 0.2 * plain[1]

@@ -75,7 +75,7 @@ def test_jitter_costs_less_the_rarer_the_syncs():
     network = FAST | {"jitter": 0.3}
     ddp, diloco, fedbuff = (planned(name, network)["seconds_per_step"] for name in ("ddp", "diloco", "fedbuff"))
     assert ddp == pytest.approx(1.32, abs=0.02)  # The mean of the greatest of four such times.
-    assert diloco == pytest.approx(1 + 1.03 * 0.3 / 100**0.5, abs=0.015)
+    assert diloco == pytest.approx(1 + 1.03 * 0.3 / 32**0.5, abs=0.015)
     assert fedbuff == pytest.approx(1, abs=0.01)
 
 

@@ -55,14 +55,14 @@ def test_of_epochs_and_max_steps_the_shorter_counts(epochs, steps):
 
 
 def test_a_total_batch_is_split_among_the_nodes():
-    whole = train(perceptron(), points(64), batch_size=32, total_batch_size=8).model
+    whole = train(perceptron(), points(64), batch_size=None, total_batch_size=8).model
     torch.testing.assert_close(whole.state_dict(), train(perceptron(), points(64), batch_size=2).model.state_dict())
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"batch_size": 32, "total_batch_size": 10}, "does not divide"),
+        ({"batch_size": None, "total_batch_size": 10}, "does not divide"),
         ({"total_batch_size": 16}, "batch_size and total_batch_size"),
         ({"warmup_steps": 1, "warmup_epochs": 1}, "warmup_steps and warmup_epochs"),
         ({"schedule": {"name": "steps", "epochs": [1], "fractions": [0.5]}}, "Give one"),

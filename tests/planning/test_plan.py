@@ -82,7 +82,8 @@ def test_a_plan_equals_the_real_run(case, plan, workdir):
 
 def test_seventy_billion_parameters_on_ten_thousand_nodes(plan):
     rows = {
-        row["strategy"]: row for row in plan("--parameters 70B --num-nodes 10000 --bandwidth 1Gbit --step-time 10s")
+        row["strategy"]: row
+        for row in plan("--parameters 70B --num-nodes 10000 --bandwidth 1Gbit --step-time 10s --strategy.h 100")
     }
     assert list(rows) == list(STRATEGIES.entries)
     dense = 2 * 0.9999 * 4 * 70e9

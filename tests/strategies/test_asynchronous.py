@@ -146,7 +146,11 @@ def test_async_diloco_by_hand(optimizer):
         return 1 / (1 + done)
 
     weights, steps = by_round_trips(rule, [6, 6, 3, 1], schedule=schedule, optimizer=optimizer)
-    result = run(farflung.AsyncDiLoCo(h=6, activation=0.1), schedule=schedule, optimizer=optimizer)
+    result = run(
+        farflung.AsyncDiLoCo(h=6, activation=0.1, outer_lr=0.7, outer_momentum=0.9),
+        schedule=schedule,
+        optimizer=optimizer,
+    )
     assert result.summary["node_steps"] == steps == [32, 32, 16, 8]
     assert_same(flat(result.model), weights)
 
@@ -217,7 +221,9 @@ def test_decoupled_diloco_by_hand(quorum):
     for index, which in {*itertools.product(range(4), range(2))} - delivered:
         weights[spans[which]] -= (nodes[index].anchor - flat(nodes[index].model))[spans[which]] / 4
     network = INSTANT | {"sites": {"here": INSTANT["sites"]["here"] | {"latency": "0.2s"}}}
-    result = run(farflung.DecoupledDiLoCo(h=4, grace=0, quorum=quorum), network=network)
+    result = run(
+        farflung.DecoupledDiLoCo(h=4, grace=0, quorum=quorum, outer_lr=0.7, outer_momentum=0.9), network=network
+    )
     assert result.summary["server_steps"] > 5
     assert_same(flat(result.model), weights)
 

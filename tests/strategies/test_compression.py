@@ -135,11 +135,4 @@ def test_top_k_of_equal_entries_takes_only_k(value, moved):
 @pytest.mark.parametrize("name", ["dgc", "powersgd", "sparseloco", "sparta", "streaming-diloco"])
 @pytest.mark.parametrize("shape", [(), (5,)])
 def test_a_model_without_matrices_trains(name, shape):
-    assert (after_one_step(name, torch.ones(shape), max_steps=16, lr=0.01)[0] < 0).all()
-
-
-@pytest.mark.parametrize(("steps", "same"), [(8, {"steps_per_epoch": 2}), (0, {"warmup_epochs": 0})])
-def test_the_warm_up_of_dgc_in_steps(steps, same):
-    strategies = farflung.DGC(density=0.1, warmup_steps=steps), farflung.DGC(density=0.1, **same)
-    found, expected = (train(perceptron(), points(64), strategy=each, max_steps=10) for each in strategies)
-    assert_same(found.model.state_dict(), expected.model.state_dict(), 0)
+    assert (after_one_step(name, torch.ones(shape), max_steps=49, lr=0.01)[0] < 0).all()

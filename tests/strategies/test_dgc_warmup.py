@@ -37,7 +37,7 @@ def test_the_density_falls_in_phases(warmup, exponents):
 
 
 @pytest.mark.parametrize("epoch", [1, 100_000])
-@pytest.mark.parametrize(("schedule_steps", "warmup"), [(200, 50), (1000, 250), (None, 400)])
+@pytest.mark.parametrize(("schedule_steps", "warmup"), [(200, 50), (1000, 250), (None, 25)])
 def test_the_default_goes_by_the_runs_length(schedule_steps, warmup, epoch):
     found = densities(None, 500, schedule_steps=schedule_steps, steps_per_epoch=epoch)
     assert found == densities(warmup, 500)

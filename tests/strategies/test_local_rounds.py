@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from by_hand import LR, STEPS, Nesterov, first_weights, gradients, local_sgd, shard, spans, trained
+from by_hand import LR, PAPER, STEPS, Nesterov, first_weights, gradients, local_sgd, shard, spans, trained
 from helpers import assert_same, perceptron, points, train
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -81,7 +81,7 @@ def test_diloco_sparta_does_both():
             outer.step(outer.anchor - rows.mean(0))
             rows.copy_(outer.anchor)
 
-    assert_same(trained(farflung.DiLoCoSPARTA(p=0.1, h=5))[0], local_sgd(communicate))
+    assert_same(trained(farflung.DiLoCoSPARTA(p=0.1, h=5, **PAPER))[0], local_sgd(communicate))
 
 
 @pytest.mark.parametrize("options", [{}, {"compress": "int4"}, {"outer_optimizer": "adam"}], ids=str)
@@ -104,7 +104,7 @@ def test_fragments_are_staggered_delayed_and_mixed(delay, mixing, kept):
             outer.step(sent[step - delay][part], part)
             rows[:, part] = kept * rows[:, part] + (1 - kept) * outer.anchor[part]
 
-    assert_same(trained(farflung.StreamingDiLoCo(h=4, delay=delay, mixing=mixing))[0], local_sgd(communicate))
+    assert_same(trained(farflung.StreamingDiLoCo(h=4, delay=delay, mixing=mixing, **PAPER))[0], local_sgd(communicate))
 
 
 @pytest.mark.parametrize(("pattern", "layers"), [("strided", {"0", "2"}), ("sequential", {"0", "1"})])
@@ -210,7 +210,7 @@ def test_diloco_goes_on_among_those_present(compress, tolerance):
             outer.step(outer.anchor - rows[present].mean(0))
             rows[present] = outer.anchor
 
-    history, summary = trained(farflung.DiLoCo(h=3, compress=compress), outages=MISSED)
+    history, summary = trained(farflung.DiLoCo(h=3, compress=compress, **PAPER), outages=MISSED)
     assert_same(history, local_sgd(communicate), tolerance)
     if not compress:  # Means among 3, 2 and 4 nodes; then two nodes fetch the anchor and its momentum.
         assert summary["bytes_sent_per_node"] == (2 * (2 + 1 + 3) + 2 * 2) * SIZE * 8 / 4

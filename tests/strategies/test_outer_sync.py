@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from by_hand import LR, STEPS, Nesterov, first_weights, gradients, local_sgd, spans, trained
+from by_hand import LR, PAPER, STEPS, Nesterov, first_weights, gradients, local_sgd, spans, trained
 from helpers import assert_same, perceptron, points, read_metrics, train
 from torch import nn
 
@@ -48,7 +48,7 @@ RULES = {
 @pytest.mark.parametrize("nodes", [5, 6])
 @pytest.mark.parametrize("name", RULES)
 def test_an_aggregator_follows_its_rule_at_the_cost_of_a_ring(name, nodes):
-    history, summary = trained(DiLoCo(h=3, aggregate=name), nodes)
+    history, summary = trained(DiLoCo(h=3, aggregate=name, **PAPER), nodes)
     assert_same(history, diloco_with(RULES[name], nodes=nodes))
     assert summary["bytes_sent_per_node"] == trained(DiLoCo(h=3), nodes)[1]["bytes_sent_per_node"]
 
@@ -86,7 +86,7 @@ def test_a_codec_follows_its_rule(options, code, decay, again):
         errors.sub_(sent)
         return by_tensor(code, sent.mean(0)) if again else sent.mean(0)
 
-    assert_same(trained(DiLoCo(h=3, **options))[0], diloco_with(combine))
+    assert_same(trained(DiLoCo(h=3, **options, **PAPER))[0], diloco_with(combine))
 
 
 def test_top_k_in_two_bits_is_sparseloco():
@@ -107,7 +107,7 @@ def test_eager_updates():
                 rows[node] = outer.anchor
             last[:] = deltas
 
-    assert_same(trained(DiLoCo(h=3, eager=True))[0], local_sgd(communicate))
+    assert_same(trained(DiLoCo(h=3, eager=True, **PAPER))[0], local_sgd(communicate))
 
 
 def test_fragments_with_a_delay_and_outages():
@@ -123,7 +123,7 @@ def test_fragments_with_a_delay_and_outages():
             outer.step(delta, layer)
             rows[present, layer] = (rows[present, layer] + outer.anchor[layer]) / 2
 
-    assert_same(trained(DiLoCo(h=4, fragments=2, delay=3), outages={1: [1]})[0], local_sgd(communicate))
+    assert_same(trained(DiLoCo(h=4, fragments=2, delay=3, **PAPER), outages={1: [1]})[0], local_sgd(communicate))
 
 
 @pytest.mark.parametrize("schedule", ["linear", lambda done: 1 - done / STEPS])
@@ -134,7 +134,9 @@ def test_the_outer_rate_follows_its_schedule(schedule):
         if step % 3 == 0:
             rows[:] = anchor.lerp_(rows.mean(0), 0.7 * next(rates))
 
-    assert_same(trained(DiLoCo(h=3, outer_momentum=0, outer_schedule=schedule))[0], local_sgd(communicate))
+    assert_same(
+        trained(DiLoCo(h=3, outer_lr=0.7, outer_momentum=0, outer_schedule=schedule))[0], local_sgd(communicate)
+    )
 
 
 def test_fedprox_pulls_towards_the_last_mean_that_a_node_got():
@@ -157,11 +159,11 @@ def test_ddp_sends_bfloat16():
 
 def test_muloco_is_diloco_with_muon(workdir, refusal):
     ours = train(perceptron(), points(64), strategy=farflung.MuLoCo(h=2))
-    plain = train(perceptron(), points(64), strategy=DiLoCo(h=2, outer_lr=0.9, outer_momentum=0.8), optimizer="muon")
+    plain = train(perceptron(), points(64), strategy=DiLoCo(h=2), optimizer="muon")
     assert_same(ours.model.state_dict(), plain.model.state_dict(), 0)
     common = "train --model mlp --max-steps 1 --val-size 4 --optimizer.weight-decay 0.2"
     assert (
-        main(f"{common} --out a".split())
+        main(f"{common} --optimizer adamw --out a".split())
         == main(f"{common} --config a/config.yaml --strategy muloco --out b".split())
         == 0
     )
@@ -202,9 +204,11 @@ def test_a_users_parts_work_by_import_path_and_as_objects(workdir):
         errors.sub_(sent := by_tensor(signs, errors.add_(deltas)))
         return by_tensor(lambda part: signs(0.5 * part[part.norm(dim=1).argmax()]), sent)
 
-    named = DiLoCo(h=3, compress=f"{__name__}.Signs", aggregate={"name": f"{__name__}.Largest", "factor": "0.5"})
+    named = DiLoCo(
+        h=3, compress=f"{__name__}.Signs", aggregate={"name": f"{__name__}.Largest", "factor": "0.5"}, **PAPER
+    )
     expected = diloco_with(combine)
-    for strategy in (named, DiLoCo(h=3, compress=Signs, aggregate=Largest(0.5))):
+    for strategy in (named, DiLoCo(h=3, compress=Signs, aggregate=Largest(0.5), **PAPER)):
         assert_same(trained(strategy)[0], expected)
     trained(DiLoCo(h=3, aggregate=Largest(0.5)), steps=4, out="run")
     with pytest.raises(farflung.BadInputError, match=r"strategy\.aggregate is .*0\.5"):
@@ -310,7 +314,7 @@ def test_a_logged_curve_reaches_the_metrics_and_the_report(tmp_path):
 
     norms = []
     diloco_with(lambda deltas: norms.append(deltas.mean(0).norm().item()) or deltas.mean(0))
-    trained(Logs(h=3), steps=7, log_interval=6, out=tmp_path)
+    trained(Logs(h=3, **PAPER), steps=7, log_interval=6, out=tmp_path)
     trained(Logs(h=3), log_interval=6, out=tmp_path, resume=True)
     first, middle, last = (row["curves"] for row in read_metrics(tmp_path))
     assert first == pytest.approx({"<id>": 1.5 * 3.5, "outer_gradient_norm": sum(norms[:2]) / 2})

@@ -105,7 +105,7 @@ def format_1(workdir, monkeypatch):
         stages = strategy.stages
         monkeypatch.setattr(strategy, "stages", lambda self: [added, *stages(self)])
         shutil.copytree(STORED / "v1" / "runs" / name, "run")
-        return main(["resume", "run", "--max-steps", "12"])
+        return main(["resume", "run", "--trust", "--max-steps", "12"])
 
     return resume
 
@@ -114,10 +114,9 @@ def format_1(workdir, monkeypatch):
 def test_format_1_loads_after_a_stage_was_added(format_1, added):
     assert format_1("diloco-int4", farflung.DiLoCo, added()) == 0
     assert_same(load_file("run/model.safetensors"), load_file("run/expected.safetensors"), 1e-9)
-    assert json.loads((checkpoint(Path("run"), 12) / "manifest.json").read_text())["format_version"] == 2
+    assert json.loads((checkpoint(Path("run"), 12) / "manifest.json").read_text())["format_version"] == 3
 
 
-@pytest.mark.filterwarnings("ignore:The saved state is of format 1")
 def test_format_1_is_refused_where_it_cannot_tell_whose_state_it_holds(format_1, capsys):
     from stored_objects import Smooth, TwiceSmoothed
 

@@ -11,7 +11,6 @@ from torch import nn
 
 import farflung
 from farflung import testing
-from farflung.strategies import Graph
 from farflung.testing.problem import STEPS, plain_model, require_same_weights, run
 
 pytestmark = pytest.mark.slow
@@ -63,24 +62,6 @@ def test_the_ledger_equals_what_the_back_end_is_handed(strategy, workers):
     summary = run(counting(strategy), workers, model=plain_model, num_nodes=3, max_steps=4, dtype="float32").summary
     assert summary["handed"] > 0
     assert summary["bytes_sent_per_node"] == pytest.approx(summary["handed"], abs=1e-6)
-
-
-@pytest.mark.parametrize("spread", [False, True])
-def test_exchange_gives_each_edge_its_senders_row(spread, workers):
-    senders, receivers = [4, 0, 0, 3, 1, 0], [0, 2, 3, 2, 0, 4]
-
-    def exchange(ctx):
-        graph = Graph(torch.tensor(senders), torch.tensor(receivers), torch.ones(6))
-        rows = torch.tensor([[node, -node] for node in ctx.node_ids], dtype=torch.int16)
-        expected = [[node, -node] for node, to in zip(senders, receivers, strict=True) if to in ctx.node_ids]
-        assert ctx.comm.exchange(rows, graph).tolist() == expected
-
-    class Exchanges(farflung.Strategy):
-        def stages(self):
-            return [exchange]
-
-    summary = run(Exchanges(), workers if spread else None, model=plain_model, num_nodes=5, max_steps=1).summary
-    assert summary["bytes_sent_per_node"] == 6 * 4 / 5
 
 
 SURVIVORS = {

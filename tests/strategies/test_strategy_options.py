@@ -113,7 +113,7 @@ def test_wrap_equals_train_on_one_node_also_across_a_reload(name):
     strategy, model = STRATEGIES.entries[name](**options), perceptron()
 
     def wrapped():
-        inner = OPTIMIZERS.entries[strategy.default_optimizer](model.parameters(), lr=LR)
+        inner = OPTIMIZERS.entries[strategy.default_optimizer or "adamw"](model.parameters(), lr=LR)
         return farflung.wrap(model, inner, strategy, schedule_steps=STEPS)
 
     optimizer = wrapped()

@@ -8,6 +8,7 @@ from helpers import cross_entropy, perceptron, points, train
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 LR, STEPS = 0.1, 12
+PAPER = {"outer_lr": 0.7, "outer_momentum": 0.9}
 SGD = functools.partial(torch.optim.SGD, lr=LR)
 
 
@@ -62,7 +63,7 @@ def trained(strategy, nodes=4, steps=STEPS, **options):
 
 
 class Nesterov:
-    """DiLoCo's outer step with its default settings."""
+    """DiLoCo's outer step with the settings in PAPER."""
 
     def __init__(self):
         self.anchor, self.momentum = first_weights(), torch.zeros_like(first_weights())

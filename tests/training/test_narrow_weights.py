@@ -84,6 +84,8 @@ def rows_of_16_bits():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(FlatLayout, "__init__", narrow)
+        patch.setattr("farflung.runfolder.checkpoint.FORMAT_VERSION", 2)
+        patch.setattr("farflung.config.recipes.FORMAT_VERSION", 1)
         yield
 
 

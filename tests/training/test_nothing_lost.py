@@ -207,10 +207,10 @@ def test_splits_may_number_their_classes_differently_or_have_no_labels():
     run = partial(farflung.train, "mlp", data="./set", image_size=4, max_steps=20, progress=False)
     write_split("train", ["dark", "light"], [0, 1] * 8)
     write_split("test", ["light", "dark"], [0, 1, 1])
-    assert run().summary["val_accuracy"] == 1
+    assert run().summary["test_accuracy"] == 1
     write_split("test", ["dark", "light"], [-1] * 4)
-    with pytest.warns(UserWarning, match="has no labels"):
-        assert run(val_split=0.25).summary["val_samples"] == 4
+    summary = run(val_split=0.25).summary
+    assert (summary["val_samples"], summary.get("test_samples")) == (4, None)
 
 
 def test_archives_are_unpacked_without_tarfiles_filter_and_stay_inside_the_cache(workdir, monkeypatch):

@@ -76,12 +76,11 @@ def test_each_nodes_model_and_snapshots_are_exported(tmp_path):
         assert read_metrics(tmp_path)[-1]["val_by_node"][str(node)]["val_loss"] == pytest.approx(loss)
 
 
-def test_the_preprocessing_is_recorded_and_a_change_is_warned_of(tmp_path):
+def test_the_preprocessing_is_recorded_and_taken_over(tmp_path):
     options = {"max_steps": 1, "val_size": 4, "progress": False}
     summary = farflung.train("mlp", normalize=[0.25, 0.5], out=tmp_path, **options).summary
     assert summary["preprocessing"] == {"shape": [1, 28, 28], "mean": [0.25], "std": [0.5]}
-    with pytest.warns(UserWarning, match="were trained on inputs with"):
-        farflung.train("mlp", init_from=tmp_path, **options)
+    assert farflung.train("mlp", init_from=tmp_path, **options).summary["preprocessing"] == summary["preprocessing"]
 
 
 def test_batch_norm_is_estimated_anew_for_the_mean_of_the_weights():
@@ -154,7 +153,7 @@ def test_an_offline_wandb_run_holds_the_values(workdir, wandb_records):
     records = wandb_records()
     run = next(record.run for record in records if record.HasField("run"))
     assert (run.project, run.entity, run.display_name, list(run.tags)) == ("trials", "team", "first", ["a", "b"])
-    assert values_of(run.config.update)["strategy.h"] == 100
+    assert values_of(run.config.update)["strategy.h"] == 2
     history = [values_of(record.history.item) for record in records if record.HasField("history")]
     assert [(row["_step"], row["loss"]) for row in history] == [
         (row["step"], row["loss"]) for row in read_metrics(workdir / "run")

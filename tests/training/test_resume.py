@@ -307,7 +307,7 @@ def stored(workdir):
 
 
 def test_a_stored_run_of_format_1_resumes(stored, capsys):
-    command("resume run --max-steps 12")
+    command("resume run --trust --max-steps 12")
     assert "Resuming after step 7" in "".join(capsys.readouterr())
     assert_same(weights("run"), stored, 1e-9)
     assert [row["step"] for row in rows(Path("run"))] == list(range(1, 13))

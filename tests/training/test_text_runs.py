@@ -118,7 +118,8 @@ def test_wsd_warms_up_stays_and_decays():
 
 def moved_by_muon(model, **options):
     """The tensors that do not end where AdamW alone puts them in one step."""
-    ends = [on_text("a.jsonl", model, max_steps=1, **each).model for each in ({"optimizer": "muon"} | options, {})]
+    runs = {"optimizer": "muon"} | options, {"optimizer": "adamw"}
+    ends = [on_text("a.jsonl", model, max_steps=1, **each).model for each in runs]
     return {name for name, each in ends[0].named_parameters() if not torch.allclose(each, ends[1].get_parameter(name))}
 
 

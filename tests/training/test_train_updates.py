@@ -34,7 +34,11 @@ OPTIMIZERS = {
 each_optimizer = pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
 each_strategy = pytest.mark.parametrize(
     ("strategy", "plain"),
-    [(DDP(), {}), (FedAvg(h=4), {"h": 4}), (DiLoCo(h=2), {"h": 2, "outer": NESTEROV})],
+    [
+        (DDP(), {}),
+        (FedAvg(h=4), {"h": 4}),
+        (DiLoCo(h=2, outer_lr=0.7, outer_momentum=0.9), {"h": 2, "outer": NESTEROV}),
+    ],
     ids=["ddp", "fedavg", "diloco"],
 )
 
@@ -122,7 +126,9 @@ def test_batch_norm_statistics_never_meet_the_outer_optimizer():
     def record(info):
         lowest.extend(info.weights(node)["0.running_var"].min() for node in range(4))
 
-    result = train(model, data, data, strategy=DiLoCo(h=5), max_steps=50, callback=record)
+    result = train(
+        model, data, data, strategy=DiLoCo(h=5, outer_lr=0.7, outer_momentum=0.9), max_steps=50, callback=record
+    )
     assert min(lowest) > 0
     assert 0 < result.model[0].running_var.min() < 0.01
     assert torch.tensor(result.summary["val_loss"]).isfinite()

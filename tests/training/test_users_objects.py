@@ -89,7 +89,9 @@ def test_an_optimizer_with_modes_is_evaluated_and_exported_in_eval_mode_and_resu
         cross_entropy(plain, data.tensors).backward()
         optimizer.step()
     optimizer.eval()
-    run = partial(train, perceptron(), data, data, optimizer=make, num_nodes=1, batch_size=16, strategy="fedavg")
+    run = partial(
+        train, perceptron(), data, data, optimizer=make, num_nodes=1, batch_size=16, strategy=farflung.FedAvg(h=100)
+    )
     whole = run(max_steps=9)
     assert_same(whole.model.state_dict(), plain.state_dict())
     assert whole.summary["node_val_loss"] == pytest.approx(cross_entropy(plain, data.tensors).item())
@@ -315,13 +317,15 @@ def test_an_optimizer_may_assign_data_and_gradients(h):
 
 def test_a_wrapped_optimizer_that_assigns_data_still_takes_the_outer_step():
     model, outer = perceptron(), partial(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True)
-    optimizer = farflung.wrap(model, inner := Assigning(model.parameters()), farflung.DiLoCo(h=2))
+    optimizer = farflung.wrap(
+        model, inner := Assigning(model.parameters()), farflung.DiLoCo(h=2, outer_optimizer=outer)
+    )
     for start in range(0, 24, 4):
         cross_entropy(model, shards_of(1)[0][start : start + 4]).backward()
         optimizer.step()
     assert_same([model.state_dict()], plain_nodes(perceptron(), shards_of(1), on_all(Assigning), h=2, outer=outer))
     cross_entropy(model, points(4)[:]).backward()
-    with pytest.warns(UserWarning, match="ran no strategy"):
+    with pytest.raises(farflung.BadInputError, match="run no strategy"):
         inner.step()
 
 
@@ -415,10 +419,10 @@ def test_each_node_has_its_own_tensors_on_its_parameters(two_threads):
     assert_same(nodes, plain_nodes(perceptron(), shards_of(), smoothed, h=2))
 
 
-def test_tensors_that_only_share_memory_are_warned_of():
+def test_tensors_that_only_share_memory_are_refused():
     model = perceptron()
     model.register_buffer("first", model[0].weight.data)
-    with pytest.warns(UserWarning, match=r"first shares its memory with the parameter 0\.weight"):
+    with pytest.raises(farflung.BadInputError, match=r"first shares its memory with the parameter 0\.weight"):
         train(model, points(16))
 
 

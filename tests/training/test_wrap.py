@@ -51,7 +51,7 @@ def outcomes_of(function):
 
 
 def test_the_model_is_saved_and_loaded_as_a_plain_one_is(tmp_path):
-    model, optimizer = wrapped(FedAvg(h=2))
+    model, optimizer = wrapped("sparta")  # It keeps no weights of its own, which the model's file would lack.
     trained = loop(model, optimizer, range(3))
     safetensors.torch.save_model(model, tmp_path / "model")
     ahead = loop(model, optimizer, range(3, 6))

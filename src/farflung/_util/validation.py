@@ -98,6 +98,8 @@ def _readings(value: Any, annotation: Any) -> Iterator[Any]:
     """What a typed value may mean, the most specific reading first."""
     if not isinstance(value, str):
         yield value
+        if isinstance(value, list) and "null" in value:  # As a recipe stores Adafactor's eps.
+            yield [None if item == "null" else item for item in value]
         return
     if value.lower() in ("null", "none", "~") and repr(value) not in str(annotation):  # Unless it is a choice.
         yield None

@@ -1,6 +1,7 @@
 """Trains variants of a run, each in its own folder, and small ones side by side."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -25,13 +26,15 @@ from farflung.launch.workers import Workers
 from farflung.network.descriptions import DEFAULT_PRESET, Pricing
 from farflung.reports.runs import RunRecord, numbers_of, read_run, run_in_memory
 from farflung.runfolder.files import make_folder, read_json, to_json, write_text
-from farflung.runfolder.folder import CONFIG, FORMAT_VERSION, REQUEST, SUMMARY, RunFolder
+from farflung.runfolder.folder import CONFIG, REQUEST, SUMMARY, RunFolder
+from farflung.runfolder.migrations.requests import withheld_options
 from farflung.runfolder.stored_options import filled_from, lasting_options
 from farflung.strategies.catalog import describe_strategy
 from farflung.strategies.core import Strategy
 from farflung.training.devices import device_kind
 from farflung.training.process_layout import ProcessLayout, choose_layout
 
+REQUEST_VERSION = 2
 _FOR_ALL_RUNS = [name for name, option in OPTIONS.items() if option.reporting or not option.recorded]
 
 
@@ -100,6 +103,16 @@ def _text(value: Any) -> str:
     return f"{describe(value)} of code {zlib.crc32(repr((code.co_names, constants)).encode() + code.co_code):08x}"
 
 
+def as_it_began(variant: Variant, folder: Path) -> Variant:
+    """The variant without those shared options that its stored run did not get."""
+    withheld = withheld_options(read_json(folder / REQUEST)).intersection(variant.shared)
+    if not withheld:
+        return variant
+    settings = {key: value for key, value in variant.settings.items() if key not in withheld}
+    shared = [key for key in variant.shared if key not in withheld]
+    return dataclasses.replace(variant, settings=settings, options=options_from(settings), shared=shared)
+
+
 def require_same_request(variant: Variant, folder: Path) -> None:
     """A run that was made longer would keep its old schedule, and so be no match for the others."""
     before, now = read_json(folder / REQUEST).get("options"), asked(variant)
@@ -150,7 +163,8 @@ def _run(out: Path | None, workers: Workers | None, variant: Variant, shown: boo
 def _record_request(variant: Variant, folder: Path | None, failure: str | None = None) -> None:
     if folder:
         make_folder(folder)
-        record = {"format_version": FORMAT_VERSION, "options": asked(variant), "failure": failure}
+        version = read_json(folder / REQUEST).get("format_version", REQUEST_VERSION)  # That of the first request.
+        record = {"format_version": version, "options": asked(variant), "failure": failure}
         write_text(folder / REQUEST, to_json(record))
 
 

@@ -10,7 +10,7 @@ from farflung._util.choices import PYTHON_OBJECT
 from farflung.comm.torchrun import current_launch
 from farflung.config import recipes
 from farflung.config.option import Flat, is_null
-from farflung.config.options import OPTIONS, Options
+from farflung.config.options import OPTIONS, Options, Validation
 from farflung.config.settings import merged, options_from, refuse_keys_of_others
 from farflung.runfolder.folder import CONFIG, RunFolder
 from farflung.runfolder.migrations import settings as migrations
@@ -31,7 +31,11 @@ def make_options(typed: dict[str, Any], path: Path | None, trust: bool = False) 
     """`typed` holds the command line's values by dotted name, and wins over the recipe at `path`."""
     recipe = load_recipe(path) if path else {}
     refuse_keys_of_others("train", recipe | typed)
-    return with_stored_options(merged(typed, recipe, path), trust)
+    given = merged(typed, recipe, path) if recipe else typed
+    where = options_from({key: given[key] for key in given.keys() & {"out", "resume", "join"}})
+    if where.out and continues_a_run(where):
+        return with_stored_options(given, where.out, trust)
+    return options_from(given if recipe else merged(typed, {}, None))
 
 
 def continues_a_run(options: Options) -> bool:
@@ -42,19 +46,16 @@ def continues_a_run(options: Options) -> bool:
     return bool(stored if options.resume else stored.get("join"))
 
 
-def with_stored_options(given: Flat, trust: bool) -> Options:
-    """The given options. If they go on with a stored run, each that they leave out has that run's value."""
-    options = options_from({key: given[key] for key in given.keys() & {"out", "resume", "join"}})
-    if not (options.out and continues_a_run(options)):
-        return options_from(given)
-    stored = load_recipe(options.out / CONFIG)
+def with_stored_options(given: Flat, folder: Path, trust: bool) -> Options:
+    """The options for going on with the run in a folder. Each that is not given has that run's value."""
+    stored = load_recipe(folder / CONFIG)
     if current_launch():
         stored.pop("processes", None)
     elif str(stored.get("processes")) in ("1", "null"):
         stored.pop("backend", None)  # It served the processes that torchrun started.
     if any(name in given for name in _LAYOUT):
         stored.pop("backend", None)
-    return options_from(filled_from(given, stored, options.out, trust) | {"resume": True})
+    return options_from(filled_from(given, stored, folder, trust) | {"resume": True})
 
 
 def lasting_options(folder: Path) -> dict[str, Any]:
@@ -70,6 +71,8 @@ def filled_from(given: Flat, stored: Flat, folder: Path, trust: bool = False) ->
     stored = dict(stored)
     if callable(given.get("optimizer")):
         stored.pop("lr", None)  # The function may set its own.
+    if "train_data" in given and "val_data" not in given and is_null(stored.get("val_split")):
+        stored = {key: value for key, value in stored.items() if key not in vars(Validation)}
     if isinstance(model := given.get("model"), nn.Module) and _has_type(model, stored.get("dtype")):
         del stored["dtype"]  # A cast would reach its buffers too.
     if isinstance(strategy := given.get("strategy"), Strategy):

@@ -6,6 +6,7 @@ Values are text if they come from a recipe, and typed otherwise.
 from collections.abc import Mapping
 from typing import Any
 
+from farflung._util.choices import PYTHON_OBJECT
 from farflung.config.option import is_null
 from farflung.runfolder.migrations import data
 from farflung.runfolder.migrations.dgc import with_one_warmup
@@ -13,6 +14,19 @@ from farflung.runfolder.migrations.dgc import with_one_warmup
 Settings = dict[str, Any]
 
 _OUTER = "strategy.outer_optimizer"
+_MAY_DRAW = "optimizer", _OUTER, "strategy.compress"
+_DEFAULTED = "optimizer", "strategy.h", "strategy.outer_lr", "strategy.outer_momentum"
+# None stands for an option that the strategy lacks, or whose default is the same today.
+_OLD_DEFAULTS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("diloco", "diloco-sparta", "streaming-diloco", "async-diloco"), ("adamw", 100, 0.7, 0.9)),
+    **dict.fromkeys(("ddp", "qsr", "sparta", "powersgd", "dpsgd"), ("adamw", None, None, None)),
+    **dict.fromkeys(("fedavg", "fedbuff"), ("adamw", 100, None, None)),
+    "decoupled-diloco": ("adamw", 24, 0.7, 0.9),
+    "muloco": ("muon", 30, 0.9, 0.8),
+    "noloco": ("adamw", 50, None, None),
+    "scaffold": (None, 100, None, None),
+    "sparseloco": ("adamw", 15, None, None),
+}
 
 
 def upgraded(settings: Mapping[str, Any], version: int) -> Settings:
@@ -42,9 +56,11 @@ def corrections(settings: Mapping[str, Any], version: int) -> list[str]:
     said = []
     if _name(settings, "dtype") in ("bfloat16", "float16"):
         said.append("From here on, the updates of this run's 16-bit weights add up in float32, so that none is lost.")
+    if any(PYTHON_OBJECT in str(settings.get(key)) or "." in _name(settings, key) for key in _MAY_DRAW):
+        said.append("If this run's own optimizer or codec draws random numbers, each node now gets its own stream.")
     if not is_null(settings.get("bn_batches")):
         said.append("BatchNorm's statistics are now estimated on batches that the nodes have trained on.")
-    if _name(settings, "strategy") == "fedbuff":
+    if _name(settings, "strategy") in ("fedbuff", "decoupled-diloco"):
         said.append("The result of this run will now include the updates that the server still holds at its end.")
     return said
 
@@ -53,14 +69,27 @@ def _from_1(settings: Mapping[str, Any]) -> Settings:
     """Version 1 of a config or recipe, and the settings in versions 1 and 2 of a manifest."""
     of_first_release = _is_of_first_release(settings)
     new = {key: value for key, value in settings.items() if key != "edition"}
+    new = _with_old_strategy_defaults(new)
     new = _with_old_muon(new, "optimizer", on_every_matrix=of_first_release)
     new = _with_old_muon(new, _OUTER, on_every_matrix=True)
     new = with_one_outer_sgd(with_one_warmup(new))
     if of_first_release:
         new = data.pin_first_release(new)
-    if _is_record(settings):
-        new = _pinned(data.pin_both_releases(new), {"bn_batches": 0})
-    return new
+    new = data.pin_both_releases(new)
+    return _pinned(new, {"bn_batches": 0})
+
+
+def _with_old_strategy_defaults(settings: Settings) -> Settings:
+    """A run's record has these already. A recipe of several runs is left alone, as it has no one strategy."""
+    if "strategies" in settings or "strategy" in settings.get("grid", {}):
+        return settings
+    strategy = "diloco" if is_null(settings.get("strategy")) else _name(settings, "strategy").replace("_", "-")
+    if strategy not in _OLD_DEFAULTS:
+        return settings
+    old = dict(zip(_DEFAULTED, _OLD_DEFAULTS[strategy], strict=True))
+    if not is_null(settings.get(_OUTER)):
+        del old["strategy.outer_lr"], old["strategy.outer_momentum"]
+    return _pinned(settings, {key: value for key, value in old.items() if value is not None})
 
 
 def with_one_outer_sgd(settings: Settings) -> Settings:
@@ -75,8 +104,7 @@ def with_one_outer_sgd(settings: Settings) -> Settings:
 
 def _with_old_muon(settings: Settings, key: str, on_every_matrix: bool) -> Settings:
     """Muon left convolutions to AdamW. At first it also took the embeddings and the head, and always in bfloat16."""
-    is_implied = key == "optimizer" and is_null(settings.get(key)) and _name(settings, "strategy") == "muloco"
-    if _name(settings, key) != "muon" and not is_implied:
+    if _name(settings, key) != "muon":
         return settings
     old: Settings = {f"{key}.convolutions": False}
     if on_every_matrix:
