@@ -38,6 +38,13 @@ def outer(name, *settings, **options):
     return [{"name": name, "h": H, "outer_lr": lr, "outer_momentum": beta, **options} for lr, beta in settings]
 
 
+def timed_strategy(name, h):
+    """The strategy of a part that measures time and not loss."""
+    if name == "fedbuff":
+        return {"name": name, "h": h}
+    return {"name": name, "h": h, "outer_lr": 0.7, "outer_momentum": 0.9}
+
+
 USUAL = (0.8, 0.5), (1.0, 0.3), (0.5, 0.7)
 ROWS = {
     "speeds": {
@@ -61,6 +68,7 @@ def on_text(part, out, search):
     compare = functools.partial(
         farflung.compare,
         **text_workload.options(text),
+        optimizer="adamw",
         lr=0.01,
         val_nodes=0,
         val_interval=0,
@@ -99,12 +107,13 @@ def live_host(strategy, node, join, folder, step_seconds, options):
 
     torch.set_num_threads(1)
     own = {"join": join, "nodes": [node], "out": folder / f"{strategy}{node}", "loss": loss}
-    return farflung.train("mlp", images(512), strategy={"name": strategy, "h": 12}, **own | options)
+    return farflung.train("mlp", images(512), strategy=timed_strategy(strategy, 12), **own | options)
 
 
 def live():
     """The plan knows only the sleep, and that loopback is fast."""
     options = {"num_nodes": 4, "max_steps": 240, "dtype": "float64", "device": "cpu", "progress": False}
+    options["optimizer"] = "adamw"
     network = {"sites": {"here": {"nodes": 4, "bandwidth": "10Gbit", "latency": "0.1ms"}}, "slow_nodes": {3: 3}}
     with tempfile.TemporaryDirectory() as scratch, Cluster(scratch) as cluster:
         cluster.coordinator("--min-hosts 4")
@@ -115,7 +124,7 @@ def live():
                 for node in range(4)
             ]
             real, *_ = [each.outcome() for each in hosts]
-            strategy = {"name": name, "h": 12}
+            strategy = timed_strategy(name, 12)
             (plan,) = farflung.plan(
                 strategy, model="mlp", network=network, step_time="0.1s", max_steps=240, dtype="float64"
             )
@@ -129,7 +138,7 @@ def live():
 
 def seconds_per_step(strategy, network):
     options = {"num_nodes": 1000, "max_steps": 62, "device": "cpu", "progress": False, "network": network}
-    result = farflung.train("mlp", images(64_000), strategy={"name": strategy, "h": 20}, **options)
+    result = farflung.train("mlp", images(64_000), strategy=timed_strategy(strategy, 20), optimizer="adamw", **options)
     return result.summary["seconds_per_step"]
 
 

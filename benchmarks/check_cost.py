@@ -47,7 +47,8 @@ def measure(model, steps):
             for owner, name in places:
                 patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), label)))
         case = ON_A_CPU[model]
-        options = {"num_nodes": case.nodes, "batch_size": case.batch, "drop_last": True, "val_size": 1}
+        options = {"num_nodes": case.nodes, "batch_size": case.batch, "drop_last": True, "optimizer": "adamw"}
+        options |= {"val_split": 0, "skip_test": True, "bn_batches": 0}
         result = farflung.train(model, strategy=farflung.FedAvg(h=H), max_steps=steps, progress=False, **options)
     rest = seconds.pop("steps") - seconds.total()
     shares = ", ".join(f"{label} {part / rest:.2%}" for label, part in seconds.items())

@@ -51,7 +51,7 @@ def measure(strategy: str, optimizer: str, nodes: int, width: int, out: Path, en
     farflung.train(
         lambda: nn.Linear(width, width),
         torch.utils.data.TensorDataset(inputs, inputs.argmax(1)),
-        strategy=farflung.DiLoCo(h=2) if strategy == "diloco" else strategy,
+        strategy=farflung.DiLoCo(h=2, outer_lr=0.7, outer_momentum=0.9) if strategy == "diloco" else strategy,
         num_nodes=nodes,
         optimizer=optimizer,
         max_steps=4,

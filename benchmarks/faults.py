@@ -38,8 +38,10 @@ def train(strategy: str, folder: Path, environment: dict[str, str]) -> None:
         farflung.train(
             lambda: nn.Sequential(nn.Linear(32, 256), nn.BatchNorm1d(256), nn.Dropout(0.1), nn.Linear(256, 4)),
             torch.utils.data.TensorDataset(inputs, inputs[:, :4].argmax(1)),
-            strategy=farflung.DiLoCo(h=5) if strategy == "diloco" else strategy,
+            strategy=farflung.DiLoCo(h=5, outer_lr=0.7, outer_momentum=0.9) if strategy == "diloco" else strategy,
             num_nodes=4,
+            optimizer="adamw",
+            bn_batches=0,
             max_steps=STEPS,
             checkpoint_interval=3,
             keep_checkpoints=1,

@@ -29,9 +29,10 @@ def main() -> None:
         result = farflung.train(
             "distilbert/distilgpt2",
             data={"name": str(text), "context_length": 64},
-            strategy=farflung.DiLoCo(h=5),
+            strategy=farflung.DiLoCo(h=5, outer_lr=0.7, outer_momentum=0.9),
             num_nodes=2,
             batch_size=2,
+            optimizer="adamw",
             lr=1e-4,
             max_steps=arguments.steps,
             val_at_start=True,

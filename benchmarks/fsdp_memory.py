@@ -17,7 +17,10 @@ from torch.distributed.fsdp import fully_shard
 
 import farflung
 
-STRATEGIES = {"ddp": farflung.DDP(), "streaming": farflung.StreamingDiLoCo(h=4, delay=1, compress="int4")}
+STRATEGIES = {
+    "ddp": farflung.DDP(),
+    "streaming": farflung.StreamingDiLoCo(h=4, delay=1, compress="int4", outer_lr=0.7, outer_momentum=0.9),
+}
 
 
 def status(field: str) -> int:

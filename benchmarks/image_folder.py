@@ -58,7 +58,8 @@ def main() -> int:
         write_pngs(source.test, arguments.val_images, images / "val")
         options = (
             f"--model {arguments.model} --image-size {SIDE} --strategy diloco --strategy.h 10 --num-nodes 2 "
-            f"--batch-size 48 --lr 1e-3 --max-steps {arguments.steps} --val-interval 0 --val-nodes 0"
+            "--strategy.outer-lr 0.7 --strategy.outer-momentum 0.9 --optimizer adamw --bn-batches 0 "
+            f"--batch-size 48 --lr 1e-3 --max-steps {arguments.steps} --val-interval 0 --val-nodes 0 --val-size all"
         )
         command = [sys.executable, "-m", "farflung", "train", "--data", images, "--out", out, *options.split()]
         subprocess.run(command, check=True)

@@ -12,7 +12,8 @@ import numpy as np
 import tokenizers
 
 TRAIN = "train --model gpt --model.width 64 --model.depth 2 --data.context-length 64 --num-nodes 4 --batch-size 8"
-TRAIN += " --val-size 64 --schedule-steps 1000 --progress false"
+TRAIN += " --strategy diloco --strategy.h 100 --strategy.outer-lr 0.7 --strategy.outer-momentum 0.9"
+TRAIN += " --optimizer adamw --val-size 64 --schedule-steps 1000 --progress false"
 SOURCES = Path("/usr/share/doc/python3.11/html/_sources")
 
 

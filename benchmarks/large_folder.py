@@ -34,6 +34,11 @@ def write_folder(root: Path, count: int) -> Path:
 def train(folder: Path, nodes: int, **options):
     model = nn.Sequential(nn.Flatten(), nn.Linear(48, CLASSES))
     options |= {"image_size": 4, "batch_size": BATCH_SIZE, "schedule": "constant", "progress": False}
+    options |= {
+        "strategy": farflung.DiLoCo(h=100, outer_lr=0.7, outer_momentum=0.9),
+        "optimizer": "adamw",
+        "val_split": 0,
+    }
     return farflung.train(model, data=folder, num_nodes=nodes, device="cpu", **options)
 
 

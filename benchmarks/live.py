@@ -39,9 +39,10 @@ from farflung.training.fingerprints import checksum
 from farflung.training.live_membership import LiveMembership
 
 HOSTS, COORDINATOR = 4, "--heartbeat-timeout 2 --grace-period 3 --min-hosts 2"
+OUTER = {"outer_lr": 0.7, "outer_momentum": 0.9}
 STRATEGIES = [
-    farflung.DiLoCo(h=4),
-    farflung.StreamingDiLoCo(h=4, fragments=2, delay=1, compress="int4"),
+    farflung.DiLoCo(h=4, **OUTER),
+    farflung.StreamingDiLoCo(h=4, fragments=2, delay=1, compress="int4", **OUTER),
     farflung.FedAvg(h=4),
     farflung.NoLoCo(h=4),
     farflung.SparseLoCo(h=4, density=0.3),
@@ -176,6 +177,7 @@ def faults(arguments, scratch):
             "max_steps": STEPS_PER_FAULT * (each + 2) // 3 + 1,
             "log_interval": 100,
             "lr": 1e-3,
+            "bn_batches": 0,
         }
         (folder := scratch / str(number)).mkdir()
         with namespaces(HOSTS + 1) as names, Cluster(folder, names) as cluster:
@@ -201,7 +203,12 @@ def sleepy(folder, host, steps, **options):
         time.sleep(0.1)
 
     model = torch.nn.Sequential(torch.nn.Linear(6, 10_000), torch.nn.Tanh(), torch.nn.Linear(10_000, 3))
-    options |= {"strategy": farflung.DiLoCo(h=10), "max_steps": steps, "callback": step, "checkpoint_interval": 10}
+    options |= {
+        "strategy": farflung.DiLoCo(h=10, **OUTER),
+        "max_steps": steps,
+        "callback": step,
+        "checkpoint_interval": 10,
+    }
     farflung.train(model, points(256), num_nodes=HOSTS, out=folder / f"host{host}", progress=False, **options)
 
 
@@ -274,7 +281,7 @@ def heal(arguments, scratch):
     def host(node, join):
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(6, 210_000), torch.nn.Tanh(), torch.nn.Linear(210_000, 3))
-        strategy = farflung.DiLoCo(h=2, compress="topk", density=0.01)
+        strategy = farflung.DiLoCo(h=2, compress="topk", density=0.01, **OUTER)
         wait = lambda info: info.step == 3 and until((scratch / "go").exists)  # noqa: E731
         options = {"num_nodes": 3, "max_steps": 6, "batch_size": 2, "callback": wait, "progress": False}
         note_commits(scratch / f"commits{node}")

@@ -22,13 +22,14 @@ HEADER_BYTES = 66  # Ethernet, IPv4 and TCP with timestamps.
 UNSTEADY = 2
 # The setting's bandwidth, its round trip in ms, and the width of a perceptron that keeps its runs short.
 LINKS = {"100Mbit": ("100Mbit", 0, 1024), "20Mbit": ("20Mbit", 0, 256), "delayed": ("100Mbit", 100, 16)}
+OUTER = {"outer_lr": 0.7, "outer_momentum": 0.9}
 STRATEGIES = {
     "ddp": ({"name": "ddp"}, 8),
-    "diloco": ({"name": "diloco", "h": 5}, 30),
+    "diloco": ({"name": "diloco", "h": 5, **OUTER}, 30),
     "demo": ({"name": "demo", "topk": 256}, 12),
     "dpsgd": ({"name": "dpsgd"}, 8),
 }
-STREAMING = {"name": "streaming-diloco", "h": 40, "compress": "int4"}
+STREAMING = {"name": "streaming-diloco", "h": 40, "compress": "int4", **OUTER}
 OVERLAP = {f"int4, delay {delay}": (STREAMING | {"delay": delay}, 400) for delay in (0, 30)}
 OVERLAP |= {f"top-k, delay {delay}": (STREAMING | {"delay": delay, "compress": "topk"}, 400) for delay in (0, 30)}
 

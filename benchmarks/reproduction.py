@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import farflung
+from farflung.data.base.source import Needs
+from farflung.data.catalog import load_data
+from farflung.data.images.dataset import ImageTensors
 
 DEBIAN_DATA = Path("/usr/share/datasets/fashion-mnist")
 
@@ -20,15 +23,24 @@ def make_parser(description: str, out: str, seeds: Sequence[int] = (0, 1, 2)) ->
     return parser
 
 
-def summary_of(out: Path, data_dir: Path | None, **settings: Any) -> dict[str, Any] | None:
-    """Trains `lenet5` on the full Fashion-MNIST unless `out` has the result. None if the run diverges."""
+def summary_of(out: Path, data_dir: Path | None, normalize: list[float], **settings: Any) -> dict[str, Any] | None:
+    """Trains `lenet5` on the full Fashion-MNIST unless `out` has the result. None if the run diverges.
+
+    The test set is the validation data, since the nodes' own models are evaluated only on that.
+    """
     if (out / "summary.json").exists():
         return json.loads((out / "summary.json").read_text())
+    source, *_ = load_data("fashion-mnist", data_dir, Needs())
+    mean, std = normalize
     try:
         return farflung.train(
             "lenet5",
             data="fashion-mnist",
             data_dir=data_dir,
+            normalize=normalize,
+            val_data=ImageTensors(*source.test.tensors, mean=mean, std=std),
+            val_size="all",
+            skip_test=True,
             val_interval=0,
             checkpoint_seconds=120,
             keep_checkpoints=1,

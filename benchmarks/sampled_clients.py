@@ -5,13 +5,14 @@ import statistics
 
 import farflung
 
-DATA = {"data": "fashion-mnist", "data_dir": "/usr/share/datasets/fashion-mnist", "val_size": 100, "progress": False}
+DATA = {"data": "fashion-mnist", "data_dir": "/usr/share/datasets/fashion-mnist", "val_split": 0, "skip_test": True}
+OPTIONS = DATA | {"optimizer": "adamw", "progress": False}
 H, TURNS = 20, 3
 
 
 def seconds_per_step(nodes: int, participation: float | None, rounds: int) -> float:
     strategy = farflung.FedAvg(h=H, participation=participation)
-    summary = farflung.train("mlp", strategy=strategy, num_nodes=nodes, max_steps=rounds * H, **DATA).summary
+    summary = farflung.train("mlp", strategy=strategy, num_nodes=nodes, max_steps=rounds * H, **OPTIONS).summary
     return summary["seconds_per_step"]
 
 

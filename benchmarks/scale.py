@@ -13,7 +13,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
-from strategy_speed import BATCH, SETTINGS
+from strategy_speed import BATCH, options_of
 
 import farflung
 from farflung.data.images.dataset import ImageTensors
@@ -25,7 +25,7 @@ def measure(strategy: str, nodes: int) -> tuple[float, int]:
     result = farflung.train(
         "mlp",
         ImageTensors(images, torch.arange(samples) % 10, mean=0.5, std=0.5),
-        strategy={"name": strategy, **SETTINGS.get(strategy, {})},
+        **options_of(strategy),
         num_nodes=nodes,
         batch_size=BATCH,
         max_steps=22 if nodes > 256 else 102,

@@ -102,9 +102,8 @@ def weight_bytes(everyone, **options):
         alive.append(sum(storages.values()))
 
     data = torch.utils.data.TensorDataset(torch.randn(8, 3, 32, 32), torch.arange(8))
-    farflung.train(
-        "resnet18", data, strategy="ddp", batch_size=2, max_steps=2, callback=weigh, progress=False, **options
-    )
+    options |= {"strategy": "ddp", "optimizer": "adamw", "batch_size": 2, "max_steps": 2}
+    farflung.train("resnet18", data, callback=weigh, progress=False, **options)
     return max(everyone.share(alive[-1]))
 
 

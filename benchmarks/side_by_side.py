@@ -14,6 +14,7 @@ from pathlib import Path
 from speed import spread
 
 RUNS = "ddp diloco sparta fedavg --seeds 0 1 --model lenet5 --num-nodes 4 --max-steps 250 --progress false"
+RUNS += " --strategy.h 100 --strategy.outer-lr 0.7 --strategy.outer-momentum 0.9 --optimizer adamw --skip-test"
 
 
 def timed(out: Path, environment: dict[str, str]) -> tuple[float, list[bytes]]:

@@ -123,6 +123,7 @@ def start_up(repeats: int, scratch: Path) -> None:
         subprocess.run([sys.executable, "-c", "import torch"], check=True)
         imports.append(time.perf_counter() - began)
         options = f"--model cnn --num-nodes 16 --strategy fedavg --strategy.h {H} --max-steps 1 --progress false"
+        options += " --optimizer adamw --val-split 0 --skip-test"
         subprocess.run(
             [sys.executable, "-m", "farflung", "train", *options.split(), "--out", scratch / str(turn)], check=True
         )

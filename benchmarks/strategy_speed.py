@@ -8,6 +8,7 @@ ratio compares times from one turn.
 
 import argparse
 import statistics
+from typing import Any
 
 import torch
 from torch.utils.data import TensorDataset
@@ -18,7 +19,31 @@ from farflung.strategies.catalog import STRATEGIES
 
 NODES, BATCH = 16, 32
 STEPS = {"cnn": 42, "mlp": 202}  # Two steps to settle, then whole rounds of 20.
-SETTINGS = {"diloco": {"h": 20}, "fedavg": {"h": 20}}
+OUTER = {"outer_lr": 0.7, "outer_momentum": 0.9}
+SETTINGS = {
+    "diloco": {"h": 20, **OUTER},
+    "fedavg": {"h": 20},
+    "diloco-sparta": {"h": 100, **OUTER},
+    "streaming-diloco": {"h": 100, **OUTER},
+    "sparseloco": {"h": 15},
+    "muloco": {"h": 30, "outer_lr": 0.9, "outer_momentum": 0.8},
+    "noloco": {"h": 50},
+    "scaffold": {"h": 100},
+    "dgc": {"warmup": "4epochs"},
+    "async-diloco": {"h": 100, **OUTER},
+    "fedbuff": {"h": 100},
+    "decoupled-diloco": {"h": 24, **OUTER},
+}
+
+
+def options_of(strategy: str) -> dict[str, Any]:
+    """The strategy with its settings, and its inner optimizer if it takes one."""
+    options: dict[str, Any] = {"strategy": {"name": strategy, **SETTINGS.get(strategy, {})}}
+    if strategy == "muloco":
+        options["optimizer"] = {"name": "muon", "convolutions": False}
+    elif not STRATEGIES.entries[strategy].own_update:
+        options["optimizer"] = "adamw"
+    return options
 
 
 def workload() -> TensorDataset:
@@ -31,7 +56,7 @@ def simulated(model: str, data: TensorDataset, strategy: str) -> float:
     result = farflung.train(
         model,
         data,
-        strategy={"name": strategy, **SETTINGS.get(strategy, {})},
+        **options_of(strategy),
         num_nodes=NODES,
         batch_size=BATCH,
         max_steps=STEPS[model],

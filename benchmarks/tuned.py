@@ -39,6 +39,11 @@ def best_settings(row: Row, trials: list[dict[str, Any]], of_images: bool) -> di
     return {key: value for key, value in best.items() if key in row.search or key.startswith("strategy.")}
 
 
+def shown(value: Any) -> Any:
+    """The table gives an optimizer by its name alone."""
+    return value["name"] if isinstance(value, dict) else value
+
+
 def measure(row: Row, arguments: argparse.Namespace, out: Path, kind: str) -> None:
     shared, searching = workload(arguments)
     options = shared | row.fixed | {"progress": False, "val_nodes": 0}
@@ -58,7 +63,7 @@ def measure(row: Row, arguments: argparse.Namespace, out: Path, kind: str) -> No
     if failed := [run["run"] for run in runs if run["status"] != "finished"]:
         raise SystemExit(f"{out / kind / failed[0]} diverged, so the row has no mean.")
     result = {
-        "settings": {key.removeprefix("strategy."): value for key, value in settings.items()},
+        "settings": {key.removeprefix("strategy."): shown(value) for key, value in settings.items()},
         "scores": [run["test_accuracy" if arguments.workload == "images" else "val_loss"] for run in runs],
         "saving": runs[0]["saving_against_ddp"],
     }

@@ -16,6 +16,7 @@ class Row:
     closer: dict[str, Any] | None = None  # The ranges of a last wave of trials.
 
 
+ADAMW = {"optimizer": "adamw"}
 RATES = {"lr": Range(0.003, 0.05, log=True)}
 OUTER = {"strategy.outer_lr": Range(0.4, 1.6, log=True), "strategy.outer_momentum": Range(0.1, 0.9)}
 # In the ranges above, these rounds want the highest outer rate and the lowest momentum.
@@ -42,29 +43,30 @@ def sparse_rounds(saving: int) -> dict[str, Any]:
 
 
 TEXT = {
-    "ddp-adamw": Row({"strategy": "ddp"}, RATES),
+    "ddp-adamw": Row({"strategy": "ddp", **ADAMW}, RATES),
     "ddp-muon": Row({"strategy": "ddp", "optimizer": "muon"}, RATES),
-    "alone": Row({"strategy": "ddp", "num_nodes": 1}, RATES),
-    "diloco-200x": Row({"strategy": "diloco"}, RATES | OUTER | coded_rounds(200), 200),
+    "alone": Row({"strategy": "ddp", "num_nodes": 1, **ADAMW}, RATES),
+    "diloco-200x": Row({"strategy": "diloco", **ADAMW}, RATES | OUTER | coded_rounds(200), 200),
     "muloco-200x": Row({"strategy": "muloco"}, RATES | OUTER | coded_rounds(200), 200),
     "sparseloco-200x": Row({"strategy": "sparseloco"}, RATES | sparse_rounds(200), 200),
-    "diloco-1000x": Row({"strategy": "diloco"}, LONG_ADAMW_ROUNDS | coded_rounds(1000), 1000),
+    "diloco-1000x": Row({"strategy": "diloco", **ADAMW}, LONG_ADAMW_ROUNDS | coded_rounds(1000), 1000),
     "muloco-1000x": Row({"strategy": "muloco"}, RATES | OUTER | coded_rounds(1000), 1000),
     "sparseloco-1000x": Row({"strategy": "sparseloco"}, RATES | sparse_rounds(1000), 1000),
     # These three choose their own savings. Without a floor, each would turn itself into DDP.
     "demo": Row(
         {"strategy": "demo"}, {"lr": Range(0.001, 0.02, log=True), "strategy.topk": Range(4, 64, log=True)}, 20
     ),
-    "sparta": Row({"strategy": "sparta"}, RATES | {"strategy.p": Range(0.005, 0.2, log=True)}, 20),
-    "noloco": Row({"strategy": "noloco"}, RATES | OUTER | {"strategy.h": Range(5, 50, log=True)}, 20),
+    "sparta": Row({"strategy": "sparta", **ADAMW}, RATES | {"strategy.p": Range(0.005, 0.2, log=True)}, 20),
+    "noloco": Row({"strategy": "noloco", **ADAMW}, RATES | OUTER | {"strategy.h": Range(5, 50, log=True)}, 20),
 }
 
 IMAGE_WORKLOAD = {"model": "lenet5", "data": "fashion-mnist", "val_split": 0.1, "val_nodes": 0}
 IMAGE_WORKLOAD |= {"num_nodes": 8, "batch_size": 32, "max_steps": 2000, "warmup_steps": 100}
-INNER = {"lr": Range(0.002, 0.05, log=True), "optimizer": ["muon", "adamw"]}
+LINEAR_MUON = {"name": "muon", "convolutions": False}  # AdamW trains the convolutions.
+INNER = {"lr": Range(0.002, 0.05, log=True), "optimizer": [LINEAR_MUON, "adamw"]}
 WIDE_OUTER = OUTER | {"strategy.outer_lr": Range(0.4, 2.5, log=True)}
 # The loss draws a search to AdamW, whereas Muon has the best accuracy in each row.
-WITH_MUON = {"lr": Range(0.008, 0.03, log=True), "optimizer": ["muon"]}
+WITH_MUON = {"lr": Range(0.008, 0.03, log=True), "optimizer": [LINEAR_MUON]}
 
 
 def diloco_on_images(saving: int) -> Row:

@@ -28,6 +28,7 @@ comparison = farflung.compare(
     model={"name": "gpt", "width": 64, "depth": 2, "heads": 4},
     num_nodes=4,
     batch_size=8,
+    optimizer="adamw",
     lr=0.01,
     clip_norm=1,
     max_steps=arguments.steps,

@@ -5,10 +5,14 @@
 Without NEW, the working tree takes its place. Both use this interpreter and its packages. The exit code is 1 if any
 job differs in its consensus weights, a node's own weights or its traffic. `--speed` also times the README's speed
 workloads on both, in alternating turns.
+
+The jobs name their optimizer, rounds, outer settings and validation share, so that both commits do the same work. Only
+the job `defaults` leaves them to each commit.
 """
 
 import argparse
 import io
+import itertools
 import json
 import os
 import shlex
@@ -24,6 +28,12 @@ import yaml
 
 ROOT = Path(__file__).resolve().parents[1]
 INPUTS = ROOT / "tests" / "stored" / "inputs"
+
+OUTER = "--strategy.outer-lr 0.7 --strategy.outer-momentum 0.9"
+WITH_AN_OUTER_SGD = {"diloco", "diloco-sparta", "streaming-diloco", "muloco", "async-diloco", "decoupled-diloco"}
+WITH_THEIR_OWN_UPDATE = {"demo", "dgc", "qg-dsgdm", "scaffold"}
+# These stored jobs have options that only a migration reads.
+NOT_TRAINABLE = {"dgc-warmup-epochs", "dgc-steps-per-epoch", "dgc-warmup-steps"}
 
 # The stored jobs are tiny and in float64. These take the fast paths, and the options that change how a step rounds.
 REAL_SIZE = "--strategy.h 5 --num-nodes 8 --val-size 64 --device cpu --progress false"
@@ -49,7 +59,7 @@ import farflung
 from farflung.cli.main import main
 assert farflung.__file__.startswith(sys.argv[1]), farflung.__file__
 for name, arguments in json.loads(sys.argv[2]).items():
-    assert main(["train", *arguments, "--export-nodes", "--out", name]) == 0, name
+    assert main(["train", *arguments, "--export-nodes", "--out", f"runs/{name}"]) == 0, name
 """
 
 
@@ -70,7 +80,7 @@ def run(source: Path, jobs: dict[str, str], scratch: Path) -> Path:
     arguments = json.dumps({name: shlex.split(options) for name, options in jobs.items()})
     environment = os.environ | {"PYTHONPATH": str(source)}
     subprocess.run([sys.executable, "-c", PROGRAM, source, arguments], cwd=folder, env=environment, check=True)
-    return folder
+    return folder / "runs"  # Apart from the inputs, since a job may have the name of one.
 
 
 def result_of(folder: Path) -> dict[str, bytes]:
@@ -78,15 +88,36 @@ def result_of(folder: Path) -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in paths}
 
 
+def with_named_settings(options: str) -> str:
+    """Adds the optimizer, the outer settings and the validation share to a job that leaves them out."""
+    words = shlex.split(options)
+    given = dict(itertools.pairwise(words))
+    strategy = given.get("--strategy", "diloco")
+    named = []
+    if "--optimizer" not in given and strategy not in WITH_THEIR_OWN_UPDATE:
+        named.append("--optimizer muon" if strategy == "muloco" else "--optimizer adamw")
+    if strategy in WITH_AN_OUTER_SGD and "--strategy.outer-optimizer" not in given:
+        named.append(OUTER)
+    if "--val-split" not in given and "--data.context-length" not in given:  # A text holds out its own end.
+        named.append("--val-split 0.1 --skip-test")
+    return " ".join([*named, options])
+
+
 def fixed_jobs(fashion_mnist: Path | None) -> dict[str, str]:
     stored = yaml.safe_load((INPUTS / "jobs.yaml").read_text())
     jobs = {name: f"{stored['common']} {options} --max-steps 12" for name, options in stored["jobs"].items()}
     jobs |= {name: f"{REAL_SIZE} {options} --max-steps 12" for name, options in REAL_SIZE_JOBS.items()}
-    return jobs | ({"main-job": f"{MAIN_JOB} {shlex.quote(str(fashion_mnist.resolve()))}"} if fashion_mnist else {})
+    if fashion_mnist:
+        jobs["main-job"] = f"{MAIN_JOB} {shlex.quote(str(fashion_mnist.resolve()))}"
+    return {
+        name: options if name == "defaults" else with_named_settings(options)
+        for name, options in jobs.items()
+        if name not in NOT_TRAINABLE
+    }
 
 
 def compare_speed(sources: list[Path], turns: int, scratch: Path) -> None:
-    jobs = {name: f"{SPEED} {options}" for name, options in SPEED_JOBS.items()}
+    jobs = {name: with_named_settings(f"{SPEED} {options}") for name, options in SPEED_JOBS.items()}
     pairs = [[run(source, jobs, scratch) for source in sources] for _ in range(turns)]
     for name in jobs:
         times = [[json.loads((f / name / "summary.json").read_text())["seconds_per_step"] for f in p] for p in pairs]

@@ -66,7 +66,7 @@ def stock_ddp(given):
     return seconds
 
 
-def with_farflung(given, **options):
+def with_farflung(given, optimizer="adamw", **options):
     import farflung
 
     nodes, _, batch = given.inputs.shape[:3]
@@ -76,6 +76,7 @@ def with_farflung(given, **options):
         tensors = (each.flatten(0, 2).to(given.device) for each in (given.inputs, given.labels))
         options["train_data"] = torch.utils.data.TensorDataset(*tensors)
     options |= {"num_nodes": nodes, "batch_size": batch, "max_steps": UNSTEADY + given.steps, "device": given.device}
+    options |= {"optimizer": optimizer, "bn_batches": 0}
     options |= {"autocast": "bf16"} if given.device == "cuda" else {}
     result = farflung.train(given.model, strategy=farflung.FedAvg(h=H), progress=False, **options)
     if fallbacks := result.summary["engine"]["fallbacks"]:
