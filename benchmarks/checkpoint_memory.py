@@ -21,6 +21,11 @@ from torch import nn
 import farflung
 from farflung.runfolder import saving
 
+STRATEGIES = {
+    "ddp": farflung.DDP(),
+    "diloco": farflung.DiLoCo(h=2, outer_lr=0.7, outer_momentum=0.9),
+    "fedavg": farflung.FedAvg(h=100),
+}
 CASES = {  # strategy, optimizer, nodes, the width of one square layer, processes
     "256 small nodes, DiLoCo": ("diloco", "adamw", 256, 320, 1),
     "1 large node, DiLoCo": ("diloco", "adamw", 1, 5000, 1),
@@ -51,7 +56,7 @@ def measure(strategy: str, optimizer: str, nodes: int, width: int, out: Path, en
     farflung.train(
         lambda: nn.Linear(width, width),
         torch.utils.data.TensorDataset(inputs, inputs.argmax(1)),
-        strategy=farflung.DiLoCo(h=2, outer_lr=0.7, outer_momentum=0.9) if strategy == "diloco" else strategy,
+        strategy=STRATEGIES[strategy],
         num_nodes=nodes,
         optimizer=optimizer,
         max_steps=4,
