@@ -85,7 +85,7 @@ NEW_OPTION = {
         "    log_nodes: bool =",
         '    greeting: Path | None = resumable(None, "a file to write", needs=[WANDB])\n',
     ),
-    "api.py": ("    log_nodes: bool =", "    greeting: Path | None = None,\n"),
+    "api.py": ("    log_nodes: bool |", "    greeting: Path | None = None,\n"),
     "training/trainer.py": (
         "        self.traffic.start(",
         "        self.options.greeting.write_text(str(self.steps_done))\n",

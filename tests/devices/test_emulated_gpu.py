@@ -60,7 +60,7 @@ def test_the_host_never_waits_between_logged_steps():
 
 MEMORY_CASES = {
     "weights": {"model": "mlp", "num_nodes": 16, "strategy": {"name": "diloco", "h": 2}},
-    "one node": {"model": "mlp", "num_nodes": 1},
+    "one node": {"model": "mlp", "num_nodes": 1, "optimizer": "adamw", "strategy": {"name": "diloco", "h": 100}},
     "shared weights": {"model": "mlp", "num_nodes": 16, "diagnostics_interval": 2},
     "codec": {"model": "mlp", "num_nodes": 8, "strategy": {"name": "diloco", "h": 2, "compress": "int4"}},
     "gossip": {"model": "mlp", "num_nodes": 8, "strategy": "dpsgd", "optimizer": "sgd"},

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, SequentialSampler
 
 import farflung
 
-ADAMW, STRATEGY = partial(torch.optim.AdamW, lr=0.05), farflung.DiLoCo(h=4)
+ADAMW, STRATEGY = partial(torch.optim.AdamW, lr=0.05), farflung.DiLoCo(h=4, outer_lr=0.7, outer_momentum=0.9)
 OUTER = partial(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True)
 
 

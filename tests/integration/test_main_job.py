@@ -14,7 +14,7 @@ FULL_DIR = Path("/usr/share/datasets/fashion-mnist")
 def test_diloco_on_eight_nodes_learns_fashion_mnist(tmp_path):
     command = (
         "train --strategy diloco --strategy.h 50 --num-nodes 8 --model lenet5 --data fashion-mnist "
-        f"--data-dir {FULL_DIR} --batch-size 32 --lr 3e-3 --max-steps 2000"
+        f"--data-dir {FULL_DIR} --batch-size 32 --optimizer adamw --lr 3e-3 --max-steps 2000"
     )
     assert main([*command.split(), "--out", str(tmp_path)]) == 0
     summary = json.loads((tmp_path / "summary.json").read_text())

@@ -146,7 +146,10 @@ def inner(method):
     ("strategy", "outer"),
     [
         (farflung.FedAvg(h=4), None),
-        (farflung.DiLoCo(h=4), functools.partial(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True)),
+        (
+            farflung.DiLoCo(h=4, outer_lr=0.7, outer_momentum=0.9),
+            functools.partial(torch.optim.SGD, lr=0.7, momentum=0.9, nesterov=True),
+        ),
     ],
     ids=["fedavg", "diloco"],
 )

@@ -244,6 +244,7 @@ def test_weight_modes_leave_each_device_its_share_of_weights_and_optimizer_state
             return [*super().stages(), Weighing()]
 
     options = {"model": "lenet5", "train_data": images(8, 28), "val_data": None, "num_nodes": 1, "max_steps": 1}
+    options["optimizer"] = "adamw"
     sharded = run(Weighed(), workers, devices_per_node=4, sharding=["conv", "linear"], **options).summary
     assert run(Weighed(), **options).summary["held"] > 3.9 * sharded["held"]
     assert sharded["sharding"]["weight_bytes_per_device"] < 8 * sharded["parameters"] / 3.9

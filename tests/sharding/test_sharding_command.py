@@ -92,6 +92,7 @@ def test_a_gradient_hook_is_refused():
 @pytest.mark.slow
 def test_torchrun_shards_and_the_run_resumes_unsharded(workdir):
     common = ["train", "--model", "mlp", "--dtype", "float64", "--schedule-steps", "4", "--strategy.h", "3"]
+    common += ["--optimizer", "adamw"]
     sharded = [*common, "--max-steps", "2", "--devices-per-node", "2", "--sharding", "batch", "linear", "conv"]
     Path("script.py").write_text(SCRIPT)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -116,6 +117,8 @@ def test_torchrun_shards_and_the_run_resumes_unsharded(workdir):
     assert main([*common, "--max-steps", "4", "--num-nodes", "1", "--out", "b"]) == 0
     assert "sharding" not in read_summary(workdir / "a")
     assert_same(*(safetensors.torch.load_file(f"{run}/model.safetensors") for run in "ab"), 1e-9)
-    expected = farflung.train("mlp", num_nodes=1, max_steps=2, dtype="float64", progress=False).model.state_dict()
+    expected = farflung.train(
+        "mlp", num_nodes=1, max_steps=2, dtype="float64", optimizer="adamw", progress=False
+    ).model.state_dict()
     for rank in range(2):
         assert_same(safetensors.torch.load_file(f"result-{rank}.safetensors"), expected, 1e-9)

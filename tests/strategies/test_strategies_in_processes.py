@@ -91,7 +91,7 @@ def test_outages_are_the_same_in_every_layout_and_after_resume(strategy, workers
 def test_diagnostics_are_the_same_in_every_layout(workers, tmp_path):
     options = {"model": plain_model, "max_steps": 2, "diagnostics_interval": 2, "diagnostics_per_layer": True}
     for name, layout in (("one", None), ("three", workers)):
-        run(farflung.DiLoCo(), layout, out=tmp_path / name, **options)
+        run(farflung.DiLoCo(h=5), layout, out=tmp_path / name, **options)
     (one,), (three,) = read_metrics(tmp_path / "one"), read_metrics(tmp_path / "three")
     assert one["consensus_distance"] > 0
     for key in ("consensus_distance", "weight_correlation", "grad_norm", "weight_norm", "layers"):

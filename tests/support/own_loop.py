@@ -9,7 +9,7 @@ from helpers import cross_entropy, perceptron, shards_of
 
 import farflung
 
-STRATEGIES = {"ddp": farflung.DDP(), "diloco": farflung.DiLoCo(h=2)}
+STRATEGIES = {"ddp": farflung.DDP(), "diloco": farflung.DiLoCo(h=2, outer_lr=0.7, outer_momentum=0.9)}
 
 
 def rate(done):

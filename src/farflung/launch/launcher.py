@@ -19,7 +19,7 @@ from farflung.config.options import FLAGS, Options
 from farflung.config.recipes import flatten_settings
 from farflung.launch.workers import Workers
 from farflung.runfolder.traffic import TrafficRecord
-from farflung.training.agreement import require_hosts_agree
+from farflung.training.agreement import require_hosts_agree, require_run_on_all_hosts
 from farflung.training.async_live_trainer import AsyncLiveTrainer
 from farflung.training.async_trainer import AsyncReplayTrainer, SimulatedTrainer
 from farflung.training.devices import assign_device
@@ -104,6 +104,7 @@ def _trainer_for(job: Job) -> type[Trainer]:
 
 def _run_under_torchrun(options: Options, started: float, launch: Launch, observer: Observer) -> tuple[Job, Outcome]:
     transport = join(launch, options.timeout)
+    require_run_on_all_hosts(transport, options.out if options.resume else None)
     job = on_all_ranks(transport, lambda: Job(options, started, launch))
     facts = {"farflung's version": __version__, "whether there is a run folder": options.out is not None}
     facts |= {name: getattr(options, name) for name in FLAGS if not FLAGS[name].recorded}

@@ -135,16 +135,16 @@ def check_frozen_weights(strategy: Strategy) -> None:
 
 def check_tied_weights(strategy: Strategy) -> None:
     """Tied input and output embeddings stay tied and are sent once."""
-    model = nn.Sequential(nn.Embedding(20, 16), nn.Linear(16, 20, bias=False))
-    model[1].weight = model[0].weight
+    model = nn.Sequential(nn.Embedding(20, 16), nn.Linear(16, 16), nn.Linear(16, 20, bias=False))
+    model[2].weight = model[0].weight
     tokens = torch.arange(80) % 20
     data = TensorDataset(tokens, (tokens + 1) % 16)
     tied = run(strategy, model=model, train_data=data, val_data=None)
     for weights in (tied.consensus, *tied.nodes):
-        require(torch.equal(weights["0.weight"], weights["1.weight"]), "tied weights stay equal")
+        require(torch.equal(weights["0.weight"], weights["2.weight"]), "tied weights stay equal")
     require(not torch.equal(tied.consensus["0.weight"].float(), model.state_dict()["0.weight"]), "tied weights learn")
     copy.deepcopy(model).load_state_dict(tied.consensus)
-    single = run(strategy, model=nn.Embedding(20, 16), train_data=data, val_data=None)
+    single = run(strategy, model=model[:2], train_data=data, val_data=None)
     require(tied.traffic == single.traffic, "tied weights are sent once")
 
 

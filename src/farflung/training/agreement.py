@@ -14,6 +14,7 @@ from farflung.comm.transport import Transport
 from farflung.config.options import OPTIONS, Options
 from farflung.errors import BadInputError
 from farflung.nodes.modules import frozen, tensors_of
+from farflung.runfolder.folder import CONFIG
 from farflung.strategies.catalog import default_options
 from farflung.strategies.core import Strategy
 from farflung.training.fingerprints import checksum
@@ -31,6 +32,16 @@ def require_hosts_agree(transport: Transport, facts: Mapping[str, Any]) -> None:
     for rank, theirs in enumerate(everyone):
         if difference := first_difference(everyone[0], theirs, "in process 0", f"in process {rank}"):
             raise BadInputError(f"The hosts disagree: {difference}. Give every host the same settings, model and data.")
+
+
+def require_run_on_all_hosts(transport: Transport, folder: Path | None) -> None:
+    """Refuses a resume where only some hosts have the run, since each takes its left-out options from its folder."""
+    has_it = transport.share(folder and (folder / CONFIG).is_file())  # None where the process does not resume.
+    if True in has_it and False in has_it:
+        raise BadInputError(
+            f"The host of process {has_it.index(False)} lacks the run that the others go on with. If its disk was "
+            "wiped, copy the run folder there from a backup or another host."
+        )
 
 
 def live_facts(facts: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:

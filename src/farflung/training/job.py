@@ -130,6 +130,11 @@ class Job:
         self.sampling = sampling_of(self.strategy, self.num_nodes, self.options.seed)
         self.settings["strategy"] = describe_strategy(self.strategy)
 
+    def cohort(self, step: int) -> list[int]:
+        """The clients that are sampled for that step, with the rounds that `fit_to` has settled."""
+        assert self.sampling
+        return self.sampling.cohort(step)
+
     def chosen(self) -> dict[str, Any]:
         """The settings of the strategy and the optimizer that the user has left to farflung."""
         given = describe_strategy(self._strategy_as_given)

@@ -100,7 +100,7 @@ class Trainer:
         self.comm.ledger.record("startup", (job.num_nodes - 1) * startup_bytes)
 
         batcher = world.on_all_ranks(lambda: job.datasets.batcher(world.device, *job.dtypes))
-        cohort = self._cohort if job.sampling else None
+        cohort = job.cohort if job.sampling else None
         self.feed = world.on_all_ranks(lambda: job.datasets.feed(self.ids, batcher, cohort))
         exits.callback(self.feed.close)
         shard_sizes = self._shard_sizes()
@@ -250,11 +250,6 @@ class Trainer:
 
     def _prepare(self) -> None:
         """For a subclass to set up its own parts, before a checkpoint is loaded."""
-
-    def _cohort(self, step: int) -> list[int]:
-        """The clients of that step. The length of their rounds is settled only after the feed is made."""
-        assert self.job.sampling
-        return self.job.sampling.cohort(step)
 
     def _skip_data(self) -> None:
         if self.steps_done < self.length.max_steps or self.feed.remembers:
