@@ -115,7 +115,7 @@ def test_config_repeats_the_run_bit_for_bit(options):
 def test_config_holds_every_option_resolved():
     config = yaml.safe_load((run("") / "config.yaml").read_text())
     assert FLAGS.keys() - config.keys() == {"out", "progress", "resume", "from_step"}
-    resolved = {"lr": 3e-3, "num_nodes": 4, "optimizer": "muon", "strategy.h": 2, "strategy.outer_lr": 1.0}
+    resolved = {"lr": 3e-3, "num_nodes": 4, "optimizer": "adamw", "strategy.h": 2, "strategy.outer_lr": 1.0}
     assert {key: config[key] for key in resolved} == resolved
 
 
@@ -160,7 +160,7 @@ def test_help_lists_every_option(capsys):
         ("--strategy.outer-lrr 1", "Did you mean strategy.outer_lr?"),
         ("--strategy ddp --strategy.h 5", "an option of fedavg, diloco"),
         ("--optimizer adamww", "Did you mean adamw?"),
-        ("--optimizer.dampening 0.9", "an option of sgd"),
+        ("--optimizer.momentum 0.9", "an option of sgd"),
         ("--model lenet", "Did you mean lenet5?"),
         ("--model absent_module.Net", "cannot be imported"),
         ("--data fashion-mnst", "Did you mean fashion-mnist?"),
@@ -246,7 +246,7 @@ def test_a_run_too_large_for_memory_is_told_what_fits(refusal, monkeypatch):
     message = refusal(*SMALL, "--num-nodes", 1000)
     assert "30 MB" in message
     fitting = int(re.search(r"About (\d+) nodes would fit", message)[1])
-    assert 15_000_000 < fitting * 3 * MLP_BYTES < 30_000_000  # Weights, gradients and Muon's momentum.
+    assert 15_000_000 < fitting * 4 * MLP_BYTES < 30_000_000  # Weights, gradients and AdamW's two moments.
     refusal(*SMALL, "--num-nodes", fitting + 1)
     run(f"--num-nodes {fitting}")
 

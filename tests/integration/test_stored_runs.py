@@ -198,6 +198,15 @@ def test_a_stored_search_goes_on(folder):
     assert (after[:3], len(after)) == (before, 4)
 
 
+def test_a_further_seed_of_a_stored_comparison_gets_the_defaults_of_the_others():
+    copy = Path(shutil.copytree(STORED / "v2" / "comparison", "comparison"))
+    options = "--model mlp --data fake --max-steps 2 --schedule-steps 200 --seeds 5 --strategy.compress bf16"
+    assert main(f"compare ddp diloco {options} --processes 1 --out comparison".split()) == 0
+    ddp, diloco = (yaml.safe_load((copy / f"{name}-seed-5/config.yaml").read_text()) for name in ("ddp", "diloco"))
+    assert (ddp["optimizer"], ddp["strategy.compress"]) == ("adamw", None)
+    assert (diloco["strategy.h"], diloco["strategy.outer_momentum"], diloco["strategy.compress"]) == (100, 0.9, "bf16")
+
+
 @pytest.mark.parametrize("folder", stored("comparisons"), ids=name_of)
 def test_a_stored_comparison_skips_its_finished_runs_and_resumes_the_others(folder):
     copy = Path(shutil.copytree(folder, "comparison"))
@@ -210,7 +219,7 @@ def test_a_stored_comparison_skips_its_finished_runs_and_resumes_the_others(fold
         (copy / name / "model.safetensors").unlink()
 
     options = f"{LISTED['common']} {LISTED['comparisons'][folder.name]}"
-    assert main(f"compare {options} --processes 1 --out comparison".split()) == 0
+    assert main(f"compare {options} --out comparison".split()) == 0
 
     assert sorted(path.parent.name for path in copy.glob("*/config.yaml")) == names
     assert 0 < len(killed) < len(names)

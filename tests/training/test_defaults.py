@@ -42,6 +42,7 @@ def test_the_rule_goes_by_what_the_user_has_set():
     assert farflung.DiLoCo(h=5).for_run(160, 4).outer_momentum == 0.5
     assert farflung.DiLoCo(outer_momentum=0.9).for_run(100, 4).outer_momentum == 0.9
     assert farflung.DiLoCo(delay=30).for_run(100, 4).h == 60
+    assert farflung.DiLoCo(delay=60).for_run(100, 4).h == 61
     assert farflung.DiLoCo(outer_optimizer="sgd", outer_momentum=0.5) == farflung.DiLoCo(outer_momentum=0.5)
 
 
@@ -64,8 +65,8 @@ def test_the_values_are_printed_stored_and_planned(workdir, capsys):
     options = "--model mlp --data fake --data.samples 64 --max-steps 25"
     assert main(f"train {options} --out run".split()) == 0
     chosen = "strategy.h 5, strategy.outer_lr 1.0, strategy.outer_momentum 0.0, strategy.outer_nesterov True"
-    assert f"Chosen for this run: {chosen}, optimizer muon, lr 0.003" in capsys.readouterr().out.splitlines()
-    assert (stored(workdir / "run")["strategy.h"], stored(workdir / "run")["optimizer"]) == (5, "muon")
+    assert f"Chosen for this run: {chosen}, optimizer adamw, lr 0.003" in capsys.readouterr().out.splitlines()
+    assert (stored(workdir / "run")["strategy.h"], stored(workdir / "run")["optimizer"]) == (5, "adamw")
     (planned,) = farflung.plan("diloco", model="mlp", data=FAKE, max_steps=25)
     sent = farflung.load("run").summary["bytes_sent_per_node"]
     assert planned["bytes_sent_per_node_per_step"] * 25 == pytest.approx(sent)
@@ -81,6 +82,8 @@ def frozen_gpt():
     ("options", "optimizer"),
     [
         ({"model": "mlp", "data": FAKE}, "muon"),
+        ({"model": "mlp", "data": FAKE, "schedule_steps": 199}, "adamw"),
+        ({"model": TINY_GPT, "train_data": tokens(), "schedule_steps": 1}, "muon"),
         ({"model": "mlp", "data": FAKE, "optimizer": {"weight_decay": 0.1}}, "muon"),
         ({"model": "mlp", "data": FAKE, "optimizer": {"eps": 1e-6}}, "adamw"),
         ({"model": "mlp", "data": FAKE, "strategy": farflung.QSR(average_m=True)}, "adamw"),
@@ -91,12 +94,12 @@ def frozen_gpt():
     ],
 )
 def test_the_optimizer_goes_by_the_kind_of_model(options, optimizer, tmp_path):
-    farflung.train(**options, max_steps=1, out=tmp_path, progress=False)
+    farflung.train(**{"schedule_steps": 200} | options, max_steps=1, out=tmp_path, progress=False)
     assert stored(tmp_path)["optimizer"] == optimizer
 
 
 def test_a_run_from_saved_weights_gets_adamw(tmp_path):
-    run = partial(farflung.train, "mlp", data=FAKE, max_steps=1, progress=False)
+    run = partial(farflung.train, "mlp", data=FAKE, max_steps=1, schedule_steps=200, progress=False)
     run(out=tmp_path / "first")
     run(init_from=tmp_path / "first", out=tmp_path / "second")
     assert stored(tmp_path / "second")["optimizer"] == "adamw"
@@ -127,6 +130,36 @@ def test_a_resume_takes_what_it_leaves_out_from_the_stored_run(strategy, tmp_pat
     assert_same(resumed.model.state_dict(), whole.model.state_dict(), 0)
     with pytest.raises(farflung.BadInputError, match="seed is 3 in that run"):
         run(seed=0, out=tmp_path, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("first", "again"),
+    [
+        ({"optimizer": torch.optim.SGD, "lr": 0.3}, {"optimizer": torch.optim.SGD}),
+        ({"strategy": {"name": "diloco", "outer_lr": 0.1}}, {"strategy": {"name": "diloco", "outer_optimizer": "sgd"}}),
+        (
+            {"strategy": farflung.DiLoCo(outer_optimizer={"name": "muon", "use_muon": True, "momentum": 0.5})},
+            {"strategy": farflung.DiLoCo(outer_optimizer={"name": "muon", "momentum": 0.5})},
+        ),
+    ],
+)
+def test_a_resume_takes_the_options_of_a_part_that_it_names_again(first, again, tmp_path):
+    run = partial(train, perceptron(), points(64), schedule_steps=9)
+    run(max_steps=4, out=tmp_path, **first)
+    resumed = run(max_steps=9, out=tmp_path, resume=True, **again)
+    assert_same(resumed.model.state_dict(), run(max_steps=9, **first).model.state_dict(), 0)
+
+
+def test_an_extension_that_is_given_up_sets_no_rate(tmp_path):
+    def rates(out, *lengths, **last):
+        seen = []
+        run = partial(farflung.train, perceptron(), points(64), out=tmp_path / out, resume=True, progress=False)
+        for steps in lengths:
+            run(max_steps=steps)
+        run(max_steps=30, callback=lambda info: seen.append(info.lr), **last)
+        return seen
+
+    assert rates("back", 10, 14, from_step=10) == rates("straight", 10)
 
 
 def test_wrap_assumes_a_short_run_and_a_loaded_state_brings_its_own_rounds():

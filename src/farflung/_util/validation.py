@@ -29,9 +29,14 @@ _CONFIG = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False, coerce_n
 
 @dataclasses.dataclass(frozen=True)
 class ChosenWithout:
-    """Annotates a named thing's option: a recipe's value is dropped when the command line adds that other option."""
+    """Annotates a named thing's option: a recipe's value is dropped when the command line adds that other option.
+
+    Attributes:
+        default: the name that the other option has when it is left out. Typing just that adds nothing.
+    """
 
     other: str
+    default: str
 
 
 def checked(name: str, value: Any, annotation: Any) -> Any:

@@ -97,14 +97,23 @@ def _overridden(key: str, recipe: Flat, typed: Flat, known: dict[str, Any]) -> b
         target = option.catalog.find(str(known[name]))[1]
         taken = {} if is_null(typed.get(name, "")) else option.catalog.parameters(target)
         notes = getattr(option_types(target).get(inner), "__metadata__", ())
-        others = [f"{name}.{note.other}" for note in notes if isinstance(note, ChosenWithout)]
+        others = [f"{name}.{note.other}" for note in notes if _adds_another(name, note, typed)]
         if changed(name, recipe, typed) and inner.partition(".")[0] not in taken:
             return True
         is_swapped = name == "strategy" and changed(name, recipe, typed)
         if is_swapped and not admits(typed[name], inner, recipe[key]):
             return True
-        return any(other in typed and is_null(recipe.get(other)) for other in others)
+        return any(is_null(recipe.get(other)) for other in others)
     return changed(name, recipe, typed)
+
+
+def _adds_another(name: str, note: object, typed: Flat) -> bool:
+    """Whether the note says that an option was chosen without another, which the command line now gives."""
+    if not isinstance(note, ChosenWithout):
+        return False
+    other = f"{name}.{note.other}"
+    has_options = any(key.startswith(f"{other}.") for key in typed)
+    return other in typed and (typed[other] != note.default or has_options)
 
 
 def _check(values: Flat, others: Flat, spell: Callable[[str], str]) -> None:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from farflung.errors import printable
 from farflung.experiments.grid import Variant, who_gets_what
-from farflung.experiments.running import as_it_began, check_variants, finished_before, require_same_request, run_all
+from farflung.experiments.running import check_variants, finished_before, require_same_request, run_all
+from farflung.experiments.stored_defaults import like_the_stored_runs
 from farflung.network.descriptions import Pricing
 from farflung.reports.comparison import Comparison, Target, compare_runs
 from farflung.reports.runs import RunRecord
@@ -15,7 +16,7 @@ def compare(variants: list[Variant], out: Path | None) -> Comparison:
     """Gives each variant a run folder in `out`, if any. It skips those that have finished, and resumes the others."""
     check_variants("compare", variants, out)
     if out:
-        variants = [as_it_began(variant, out / variant.folder_name) for variant in variants]
+        variants = like_the_stored_runs(variants, out)
     first, done, runs = variants[0].options, dict[int, tuple[RunRecord, str]](), dict[int, RunRecord]()
     for index, variant in enumerate(variants):
         if out:

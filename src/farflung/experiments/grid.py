@@ -46,7 +46,7 @@ class Variant:
         is_alone: it is the baseline of one node.
         shared: the options of its strategy that it has from those given for all.
         referee: gives a reason to stop the run early, from its evaluations so far.
-        inherited: what its settings leave out and a stored search has settled.
+        inherited: what its settings leave out and an earlier release has settled.
     """
 
     label: str

@@ -1,7 +1,6 @@
 """Trains variants of a run, each in its own folder, and small ones side by side."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import itertools
@@ -27,7 +26,7 @@ from farflung.network.descriptions import DEFAULT_PRESET, Pricing
 from farflung.reports.runs import RunRecord, numbers_of, read_run, run_in_memory
 from farflung.runfolder.files import make_folder, read_json, to_json, write_text
 from farflung.runfolder.folder import CONFIG, REQUEST, SUMMARY, RunFolder
-from farflung.runfolder.migrations.requests import withheld_options
+from farflung.runfolder.migrations.requests import is_version_1, same_strategy
 from farflung.runfolder.stored_options import filled_from, lasting_options
 from farflung.strategies.catalog import describe_strategy
 from farflung.strategies.core import Strategy
@@ -103,19 +102,12 @@ def _text(value: Any) -> str:
     return f"{describe(value)} of code {zlib.crc32(repr((code.co_names, constants)).encode() + code.co_code):08x}"
 
 
-def as_it_began(variant: Variant, folder: Path) -> Variant:
-    """The variant without those shared options that its stored run did not get."""
-    withheld = withheld_options(read_json(folder / REQUEST)).intersection(variant.shared)
-    if not withheld:
-        return variant
-    settings = {key: value for key, value in variant.settings.items() if key not in withheld}
-    shared = [key for key in variant.shared if key not in withheld]
-    return dataclasses.replace(variant, settings=settings, options=options_from(settings), shared=shared)
-
-
 def require_same_request(variant: Variant, folder: Path) -> None:
     """A run that was made longer would keep its old schedule, and so be no match for the others."""
-    before, now = read_json(folder / REQUEST).get("options"), asked(variant)
+    request = read_json(folder / REQUEST)
+    before, now = request.get("options"), asked(variant)
+    if is_version_1(request) and same_strategy(str(request["options"].get("strategy")), now["strategy"]):
+        before = request["options"] | {"strategy": now["strategy"]}
     if isinstance(before, dict) and RunFolder(folder).holds_a_run():
         free = {name for name, option in OPTIONS.items() if option.resumable and option.group is not Length}
         for key in sorted((before.keys() | now.keys()) - free):

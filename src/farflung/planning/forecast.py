@@ -65,7 +65,7 @@ def forecast(
     options = for_node_count(options, num_nodes, sampling)
     length = run_length(options, workload.shard_sizes, {}, workload.tokens_per_sample, sampling)
     strategy = strategy.for_run(length.planned_steps, num_nodes)
-    factory = optimizer_factory(options, strategy, workload.suits_muon)
+    factory = optimizer_factory(options, strategy, workload.steps_for_muon <= length.whole_steps)
     if (steps := length.max_steps) > MOST_STEPS:
         raise BadInputError(f"A plan covers at most {MOST_STEPS:,} steps. Lower max_steps; its figures are per step.")
     lr, optimizer_bytes = strategy.default_lr if options.lr is None else options.lr, 0

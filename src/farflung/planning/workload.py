@@ -21,7 +21,7 @@ from farflung.models.meta import META, build_on_meta, emptied
 from farflung.nodes.modules import replicate
 from farflung.training.casting import cast
 from farflung.training.datasets import Datasets
-from farflung.training.default_optimizer import suits_muon
+from farflung.training.default_optimizer import steps_for_muon
 from farflung.training.initial_model import check_weights, checked_module, sizes_for
 
 MOST_PARAMETERS = 10**13
@@ -35,7 +35,7 @@ class Workload:
     model: nn.Module
     shard_sizes: tuple[int, ...] | None
     tokens_per_sample: float | None
-    suits_muon: bool
+    steps_for_muon: float
 
     @property
     def parameters(self) -> int:
@@ -77,7 +77,7 @@ def make_workload(options: Options, num_nodes: int, parameters: int | None) -> W
         cast(model, getattr(torch, options.dtype))
     check_weights(model)
     name = choice.name if choice else "a transformer" if parameters else "a model"
-    for_muon = not parameters and suits_muon(model, choice, options, on_text=for_text)
+    for_muon = math.inf if parameters else steps_for_muon(model, choice, options, on_text=for_text)
     return Workload(name, model, shard_sizes, tokens_per_sample, for_muon)
 
 

@@ -55,9 +55,6 @@ class RunFolder:
         """How the run goes on otherwise than an earlier release ran it. Once its config is written anew, nothing."""
         return migrations.corrections(*self._config_as_written())
 
-    def is_of_an_earlier_release(self) -> bool:
-        return self._config_as_written()[1] < recipes.FORMAT_VERSION
-
     def _config_as_written(self) -> tuple[dict[str, Any], int]:
         try:
             with (self.path / CONFIG).open("rb") as file:

@@ -1,5 +1,6 @@
 """A run's options from all their sources: the caller, a recipe, and the stored run that it goes on with."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -69,8 +70,8 @@ def filled_from(given: Flat, stored: Flat, folder: Path, trust: bool = False) ->
     require_trust(folder, stored, given, trust)
     given = dict(given)
     stored = dict(stored)
-    if callable(given.get("optimizer")):
-        stored.pop("lr", None)  # The function may set its own.
+    if _may_set_its_own_rate(given.get("optimizer")):
+        stored.pop("lr", None)
     if "train_data" in given and "val_data" not in given and is_null(stored.get("val_split")):
         stored = {key: value for key, value in stored.items() if key not in vars(Validation)}
     if isinstance(model := given.get("model"), nn.Module) and _has_type(model, stored.get("dtype")):
@@ -80,15 +81,30 @@ def filled_from(given: Flat, stored: Flat, folder: Path, trust: bool = False) ->
     return merged(given, stored, folder / CONFIG)
 
 
+def _may_set_its_own_rate(optimizer: Any) -> bool:
+    if isinstance(optimizer, functools.partial):
+        return "lr" in optimizer.keywords or _may_set_its_own_rate(optimizer.func)
+    return callable(optimizer) and not isinstance(optimizer, type)
+
+
 def _has_type(model: nn.Module, dtype: str | None) -> bool:
     return {str(parameter.dtype) for parameter in model.parameters()} == {f"torch.{dtype}"}
 
 
 def _unset_fields(strategy: Strategy, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The stored values for the options that an instance has at None."""
+    """The stored values for the options that an instance has at None, and for those of the parts that it names."""
     described = describe_strategy(strategy)
     if described["name"] != stored.get("strategy"):
         return {}
     unset = {f"strategy.{name}" for name, value in described.items() if value is None}
-    values = {key: value for key, value in stored.items() if ".".join(key.split(".")[:2]) in unset}
-    return {key: value for key, value in values.items() if not (is_null(value) or PYTHON_OBJECT in str(value))}
+    parts = {name: value for name, value in vars(strategy).items() if isinstance(value, str | dict)}
+    named = recipes.flatten(parts, "strategy")
+    same = {key for key, value in named.items() if key.count(".") == 1 and value == stored.get(key)}
+    values = {key: value for key, value in stored.items() if _field_of(key) in unset | same}
+    values = {key: value for key, value in values.items() if not (is_null(value) or PYTHON_OBJECT in str(value))}
+    return values | {key: value for key, value in named.items() if _field_of(key) in same}
+
+
+def _field_of(key: str) -> str:
+    """`strategy.compress` for `strategy.compress.decay`."""
+    return ".".join(key.split(".")[:2])

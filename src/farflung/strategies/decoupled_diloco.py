@@ -68,7 +68,7 @@ class DecoupledDiLoCo(AsyncStrategy):
     def outer_step(self) -> OuterStep:
         return OuterStep(outer_sgd(self.outer_momentum), self.outer_lr)
 
-    def _shortest_round(self) -> int:
+    def _shortest_round(self, steps: int) -> int:
         return self.fragments or 1
 
     def _fragments(self) -> Fragments:

@@ -15,7 +15,7 @@ from farflung.strategies.parts.outer_sync import OuterSync
 from farflung.strategies.parts.proximal import local_steps
 from farflung.strategies.periodic import Periodic, outer_defaults
 
-_FOR_SGD = ChosenWithout("outer_optimizer")
+_FOR_SGD = ChosenWithout("outer_optimizer", default="sgd")
 
 
 class DiLoCo(Periodic):
@@ -90,8 +90,10 @@ class DiLoCo(Periodic):
         rounds = steps / (self.h or defaults["h"])
         return defaults | outer_defaults(rounds, num_nodes) | {"outer_nesterov": True}
 
-    def _shortest_round(self) -> int:
-        return max(2 * self.delay, self.fragments or 1)
+    def _shortest_round(self, steps: int) -> int:
+        # Twice the delay leaves half of each round to work on fresh weights, if the run is long enough for that.
+        for_delay = max(self.delay + 1, min(2 * self.delay, steps - self.delay))
+        return max(for_delay, self.fragments or 1)
 
     def _outer_step(self) -> OuterStep:
         options = self.for_run(SHORT_RUN, 1)

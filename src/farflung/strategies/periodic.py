@@ -17,10 +17,10 @@ class Periodic(Strategy):
 
     def defaults_for(self, steps: int, num_nodes: int) -> dict[str, Any]:
         h = min(round(math.sqrt(steps)), _LONGEST_ROUND)
-        return {"h": max(h, self._shortest_round())}
+        return {"h": max(h, self._shortest_round(steps))}
 
-    def _shortest_round(self) -> int:
-        """The least H that the other options allow."""
+    def _shortest_round(self, steps: int) -> int:
+        """The least H that the other options call for."""
         return 1
 
     @property

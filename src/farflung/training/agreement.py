@@ -10,6 +10,7 @@ from torch import nn
 from farflung._util.choices import is_plain
 from farflung._util.differences import first_difference
 from farflung._util.trees import tensor_bytes
+from farflung._util.validation import literal
 from farflung.comm.transport import Transport
 from farflung.config.options import OPTIONS, Options
 from farflung.errors import BadInputError
@@ -71,13 +72,18 @@ def require_same_run(stored: Mapping[str, Any], now: Mapping[str, Any], folder: 
     free = {name for name, option in OPTIONS.items() if option.resumable}
     free |= {key for key in stored if key.startswith(FINGERPRINT) and key not in now}
     keys = [*stored, *(key for key in now if key.startswith(_MODEL) or (key in OPTIONS and not OPTIONS[key].flag))]
-    fixed = [{key: facts.get(key) for key in keys if key not in free} for facts in (stored, now)]
+    fixed = [{key: _as_compared(key, facts.get(key)) for key in keys if key not in free} for facts in (stored, now)]
     if difference := first_difference(fixed[0], fixed[1], "in that run", "now"):
         difference += ", as it would be after a random split without a seed" * difference.startswith(FINGERPRINT)
         raise BadInputError(
             f"Cannot resume {folder}: {difference}. Keep it as it was, or start a new run from the saved weights "
             f"with --init-from {folder} (init_from= in Python)."
         )
+
+
+def _as_compared(key: str, value: Any) -> Any:
+    """The options of a strategy's part are recorded as they were given, which may have been as text."""
+    return literal(value) if key.startswith("strategy.") and key.count(".") > 1 else value
 
 
 def model_facts(model: nn.Module) -> dict[str, str]:

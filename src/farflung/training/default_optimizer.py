@@ -1,5 +1,6 @@
 """The inner optimizer of a run whose user and strategy name none: Muon where it measures better, else AdamW."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -15,22 +16,27 @@ from farflung.optim.muon import MuonWithAdamW, has_hidden_matrix
 from farflung.sharding.mesh import WEIGHT_MODES
 from farflung.strategies.core import Strategy
 
+_LEAST_STEPS_ON_IMAGES = 200  # AdamW's first steps are longer, and Muon takes about so many to catch up.
 
-def suits_muon(model: nn.Module, choice: Choice | None, options: Options, on_text: bool) -> bool:
-    """Whether it is a language model or a named one, and starts from random weights.
+
+def steps_for_muon(model: nn.Module, choice: Choice | None, options: Options, on_text: bool) -> float:
+    """The length from which a run of this model is better with Muon. It is infinite where that is not known.
+
+    It is known for a language model or a named one that starts from random weights.
 
     Args:
         choice: the model's name with its options, unless it was given as a Python object.
     """
     if options.init_from or options.lora or frozen(model) or not has_hidden_matrix(model):
-        return False
+        return math.inf
     settings = choice.defaults | choice.options if choice else {}
-    if "pretrained" in settings:
-        return not settings["pretrained"]
-    if choice and choice.name in MODELS.entries:
-        return True
+    is_known = "pretrained" in settings or (choice is not None and choice.name in MODELS.entries)
     was_loaded = any(getattr(part, "name_or_path", None) for part in model.modules())
-    return (on_text or shifts_labels(model)) and not was_loaded
+    if settings.get("pretrained", was_loaded):
+        return math.inf
+    if on_text or shifts_labels(model):
+        return 0
+    return _LEAST_STEPS_ON_IMAGES if is_known else math.inf
 
 
 def names_an_optimizer(options: Options) -> bool:

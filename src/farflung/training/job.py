@@ -28,7 +28,7 @@ from farflung.strategies.cohorts import Sampling, sampling_of
 from farflung.strategies.core import Strategy
 from farflung.training.agreement import BASE_CHECKSUM, model_facts
 from farflung.training.asynchrony import check_asynchronous, network_facts
-from farflung.training.default_optimizer import names_an_optimizer, optimizer_spec, suits_muon
+from farflung.training.default_optimizer import names_an_optimizer, optimizer_spec, steps_for_muon
 from farflung.training.devices import choose_device, nccl_refusal
 from farflung.training.fingerprints import checksum
 from farflung.training.initial_model import initial_model
@@ -72,7 +72,11 @@ class Job:
         options, self.datasets = datasets_for(options, self.num_nodes, needs_of(choice) if choice else Needs())
         self.model, model_settings = initial_model(options, choice, self.datasets)
         self.tokens_per_sample = self.datasets.tokens_per_sample() if options.max_tokens else None
-        for_muon = suits_muon(self.model, choice, options, on_text=self.datasets.text is not None)
+        length = None
+        with contextlib.suppress(BadInputError):  # Epochs of the nodes' own data have no length before that is read.
+            length = run_length(options, self.datasets.shard_sizes, {}, self.tokens_per_sample, self.sampling)
+        least = steps_for_muon(self.model, choice, options, on_text=self.datasets.text is not None)
+        for_muon = least <= (length.whole_steps if length else options.max_steps)
         self.optimizer = optimizer_factory(options, self.strategy, for_muon)
         if self.optimizer:
             self.optimizer.fit_to(self.model)
@@ -121,8 +125,8 @@ class Job:
             "lr": self.lr,
             "dtype": str(self.dtype).removeprefix("torch.") if len(self.dtypes) == 1 else options.dtype,
         }
-        with contextlib.suppress(BadInputError):  # Epochs of the nodes' own data have no length before that is read.
-            self.fit_to(self.length())
+        if length:
+            self.fit_to(length)
 
     def fit_to(self, length: RunLength) -> None:
         """Gives the strategy's unset options the values that suit a run of this length."""

@@ -67,7 +67,8 @@ def find_checkpoint(
             f"{folder.path} has reached step {step}, which is past max_steps {max_steps}. "
             "Raise max_steps, or pick an earlier checkpoint with from_step."
         )
-    if then.get("val_interval") is not None and now["val_interval"] is None:
+    validated = world.on_all_ranks(folder.read_config).get("val_interval") is not None
+    if validated and now["val_interval"] is None:
         to.warn(
             "The run goes on with the same training samples but without validation, so no checkpoint counts as the "
             "best. A test set is scored only once, at the end."

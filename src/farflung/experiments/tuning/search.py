@@ -8,7 +8,6 @@ import zlib
 from pathlib import Path
 
 from farflung.config.options import OPTIONS, Folder, Layout, Output
-from farflung.config.settings import options_from
 from farflung.errors import BadInputError
 from farflung.experiments.grid import Variant
 from farflung.experiments.running import asked, for_its_folder
@@ -23,8 +22,8 @@ from farflung.reports.comparison import Target, compare_runs, ddp_bytes_per_step
 from farflung.reports.runs import RunRecord, is_number
 from farflung.reports.table import figures_of
 from farflung.runfolder.folder import RunFolder
+from farflung.runfolder.migrations.requests import same_strategy
 from farflung.runfolder.search import SearchLog, Trial
-from farflung.runfolder.stored_options import filled_from, lasting_options
 from farflung.training.fingerprints import checksum, fingerprints, joined
 from farflung.training.job import Job
 
@@ -35,21 +34,10 @@ _MOST_PROPOSALS, _LATE = 200, 1.5
 _FIGURES = "steps", "val_loss", "val_accuracy", "bytes_sent_per_node", "saving_against_ddp", "simulated_seconds"
 
 
-def _like_its_first_trial(variant: Variant, out: Path) -> Variant:
-    """A search goes on with the defaults that it began with, so that its trials stay comparable."""
-    first = out / dataclasses.replace(variant, label=f"{variant.folder_name}-001").folder_name
-    if not RunFolder(first).is_of_an_earlier_release():
-        return variant
-    filled = filled_from(variant.settings, lasting_options(first), first)
-    inherited = {key: value for key, value in filled.items() if key not in variant.settings}
-    return dataclasses.replace(variant, inherited=inherited, options=options_from(filled))
-
-
 class Search:
     """`dead_end` says why it proposes no more trials, if it has run out of them."""
 
     def __init__(self, variant: Variant, out: Path, saving: float | None) -> None:
-        variant = _like_its_first_trial(variant, out)
         self.variant, self.label, self._out, self.dead_end = variant, variant.label, out, ""
         self._pricing, self.target = Pricing.of(vars(variant.options)), Target.of(vars(variant.options))
         self._saving = None if variant.is_alone else saving
@@ -70,6 +58,8 @@ class Search:
     def take_up(self, log: SearchLog) -> None:
         """The ranges may have changed. Trials outside of them stay, unless they have not begun."""
         before, now = log.facts, self.log.facts
+        if self.variant.inherited and same_strategy(before.get("strategy", ""), now["strategy"]):
+            before = before | {"strategy": now["strategy"]}
         if self._val_size is None and "val_size" not in before:  # Its trials were evaluated on all samples.
             self._val_size = "all" if now.pop("val_size", None) else None
         for key in sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key)):

@@ -12,6 +12,7 @@ from farflung.config.recipes import recipe_text
 from farflung.errors import BadInputError, Interrupted, RunFailedError, printable
 from farflung.experiments.grid import Variant
 from farflung.experiments.running import check_variants, run_all
+from farflung.experiments.stored_defaults import like_the_stored_runs
 from farflung.experiments.tuning.best import keywords_of, recipe_of
 from farflung.experiments.tuning.sampler import Sampler, require_optuna
 from farflung.experiments.tuning.search import Search
@@ -41,7 +42,7 @@ def tune(variants: list[Variant], own: dict[str, Any], out: Path, with_report: b
     check_variants("tune", variants, out)
     require_optuna()
     with preserved_globals():
-        searches = [Search(variant, out, saving) for variant in variants]
+        searches = [Search(variant, out, saving) for variant in like_the_stored_runs(variants, out)]
         try:
             others = _run_waves(searches, trials, out)
         except KeyboardInterrupt:

@@ -39,6 +39,7 @@ def as_recipe(pinned: Mapping[str, Any]) -> dict[str, Any]:
     """Fits pinned settings for a new run, which is refused the options of a validation that it does not have."""
     data = literal(pinned.get("data")) or _WITH_ONLY_A_TEST_SET[0]
     has_validation = data not in _WITH_ONLY_A_TEST_SET or literal(pinned.get("val_split")) != 0
+    has_validation = has_validation or "train_data" in pinned
     return {key: value for key, value in pinned.items() if has_validation or key not in _FOR_VALIDATION_ONLY}
 
 

@@ -49,6 +49,13 @@ def manifest_upgraded(manifest: Mapping[str, Any]) -> dict[str, Any]:
     return {**manifest, "settings": _from_1(settings), "facts": facts}
 
 
+def strategy_upgraded(described: Mapping[str, Any]) -> dict[str, Any]:
+    """A strategy's `name` and options, as `wrap`'s state of version 2 or less holds them, in today's version."""
+    flat = {f"strategy.{key}": value for key, value in described.items() if key != "name"}
+    flat = _with_one_outer_sgd(with_one_warmup({"strategy": described["name"], **flat}))
+    return {"name": flat.pop("strategy")} | {key.removeprefix("strategy."): value for key, value in flat.items()}
+
+
 def corrections(settings: Mapping[str, Any], version: int) -> list[str]:
     """How a run of that version goes on otherwise than it began, since the old way was a fault."""
     if version > 1:
@@ -72,7 +79,7 @@ def _from_1(settings: Mapping[str, Any]) -> Settings:
     new = _with_old_strategy_defaults(new)
     new = _with_old_muon(new, "optimizer", on_every_matrix=of_first_release)
     new = _with_old_muon(new, _OUTER, on_every_matrix=True)
-    new = with_one_outer_sgd(with_one_warmup(new))
+    new = _with_one_outer_sgd(with_one_warmup(new))
     if of_first_release:
         new = data.pin_first_release(new)
     new = data.pin_both_releases(new)
@@ -92,7 +99,7 @@ def _with_old_strategy_defaults(settings: Settings) -> Settings:
     return _pinned(settings, {key: value for key, value in old.items() if value is not None})
 
 
-def with_one_outer_sgd(settings: Settings) -> Settings:
+def _with_one_outer_sgd(settings: Settings) -> Settings:
     """An outer SGD that was named as `outer_optimizer` had a rate of 0.1, and no momentum."""
     if _name(settings, _OUTER) != "sgd":
         return settings

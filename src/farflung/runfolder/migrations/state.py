@@ -8,8 +8,7 @@ import torch
 from farflung.errors import BadInputError
 from farflung.nodes.layout import FlatLayout
 from farflung.nodes.optimizer_state import widened
-from farflung.runfolder.migrations.dgc import with_one_warmup
-from farflung.runfolder.migrations.settings import with_one_outer_sgd
+from farflung.runfolder.migrations.settings import strategy_upgraded
 from farflung.strategies.core import Context, Stage
 from farflung.strategies.fedavg import FedAvg
 from farflung.strategies.parts.codecs import TopK
@@ -48,10 +47,7 @@ def wrapped_upgraded(saved: State) -> State:
     """What `wrap`'s optimizer saved, with its strategy's options in today's version. `upgraded` does its trees."""
     if saved["format_version"] > 2:
         return saved
-    options = dict(saved["strategy"])
-    flat = {"strategy": options.pop("name")} | {f"strategy.{key}": value for key, value in options.items()}
-    flat = with_one_outer_sgd(with_one_warmup(flat))
-    strategy = {"name": flat.pop("strategy")} | {key.removeprefix("strategy."): value for key, value in flat.items()}
+    strategy = strategy_upgraded(saved["strategy"])
     return {"trained": None, **saved, "strategy": strategy}  # Version 1 trained what is trainable now.
 
 
@@ -120,7 +116,8 @@ def _from_2(tree: State, kind: Kind, pipeline: Pipeline, row_size: int) -> State
         is_missing = isinstance(stage, OuterSync) and name not in stages and kind == "shared"
         if is_missing and isinstance(pipeline.strategy, FedAvg | QSR):
             stages[name] = {"anchor": pipeline.ctx.params.new_zeros(row_size)}
-    return _in_float32(_without_use_muon(tree | {"stages": stages}), pipeline.ctx.layout)
+    optimizers = {"stages": _with_old_muon(stages, True), "optimizer": _with_old_muon(tree.get("optimizer"), False)}
+    return _in_float32(tree | optimizers, pipeline.ctx.layout)
 
 
 def _in_float32(tree: State, layout: FlatLayout) -> State:
@@ -130,10 +127,15 @@ def _in_float32(tree: State, layout: FlatLayout) -> State:
     return tree | {key: widened(tree.get(key), layout.dtype, layout.row_dtype) for key in ("stages", "optimizer")}
 
 
-def _without_use_muon(tree: Any) -> Any:
-    """The saved groups would overwrite the `use_muon` that the migration of the settings has made explicit."""
+def _with_old_muon(tree: Any, is_outer: bool) -> Any:
+    """Writes what Muon did into its saved parameter groups, which overwrite those of the optimizer that loads them."""
     if type(tree) is list:
-        return [_without_use_muon(item) for item in tree]
+        return [_with_old_muon(item, is_outer) for item in tree]
     if type(tree) is not dict:
         return tree
-    return {key: _without_use_muon(value) for key, value in tree.items() if (key, value is None) != ("use_muon", True)}
+    if not tree.keys() >= {"ns_steps", "adjust_lr_fn", "betas"}:
+        return {key: _with_old_muon(value, is_outer) for key, value in tree.items()}
+    # An inner optimizer has its `use_muon` from the run's settings, which say whether it took every matrix.
+    group = {key: value for key, value in tree.items() if key != "use_muon" or value is not None}
+    old = {"use_muon": True, "ns_dtype": "bfloat16"} if is_outer else {}
+    return old | group | {"convolutions": False}
