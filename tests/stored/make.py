@@ -32,7 +32,9 @@ STOPS = 7, 12
 def store_run(arguments, folder, stops):
     first, *later, last = map(str, stops)
     with tempfile.TemporaryDirectory() as whole:
-        assert main(["train", *arguments, "--max-steps", last, "--out", whole]) == 0
+        # A schedule is extended once for each stop past its end, so the run to compare with makes the later stops too.
+        for stop in (*later, last):
+            assert main(["train", *arguments, "--max-steps", stop, "--out", whole, "--resume"]) == 0
         assert main(["train", *arguments, "--max-steps", first, "--out", str(folder)]) == 0
         for stop in later:
             assert main(["resume", str(folder), "--max-steps", stop]) == 0

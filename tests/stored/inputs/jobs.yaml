@@ -48,9 +48,9 @@ jobs:
   diloco-outer-muon: --strategy diloco --strategy.h 5 --strategy.outer-optimizer muon
   fedavg-sampled: --strategy fedavg --strategy.h 3 --strategy.participation 0.6
   diloco-sampled: --strategy diloco --strategy.h 3 --strategy.participation 0.6
-  dgc-warmup-epochs: --strategy dgc --strategy.density 0.1 --strategy.warmup-epochs 2
-  dgc-steps-per-epoch: --strategy dgc --strategy.density 0.1 --strategy.steps-per-epoch 2
-  dgc-warmup-steps: --strategy dgc --strategy.density 0.1 --strategy.warmup-steps 10
+  dgc-warmup-epochs: --strategy dgc --strategy.density 0.1 --strategy.warmup 2epochs
+  dgc-steps-per-epoch: --strategy dgc --strategy.density 0.1 --strategy.warmup 2,4,6,8
+  dgc-warmup-steps: --strategy dgc --strategy.density 0.1 --strategy.warmup 10
   muon-convolutions: --strategy.h 5 --optimizer muon --model stored_objects.convolutions --num-nodes 2
   bfloat16: --strategy.h 5 --dtype bfloat16
   loss-scale: --strategy.h 5 --dtype float32 --autocast fp16 --loss-scale-interval 3

@@ -30,7 +30,9 @@ def pin_both_releases(settings: Mapping[str, Any]) -> dict[str, Any]:
     had_true_validation = (validated or from_a_search) and literal(settings.get("skip_test"))
     if literal(settings.get("val_split")) is None and not had_true_validation:
         pinned["val_split"] = 0.0
-    if literal(settings.get("val_size")) is None and validated:
+    # Only a run's record has the interval. Other settings tell by what they validate on.
+    will_validate = literal(settings.get("val_split")) or "val_data" in settings or settings.get("data") == "text"
+    if literal(settings.get("val_size")) is None and (validated or ("val_interval" not in settings and will_validate)):
         pinned["val_size"] = "all"
     return pinned
 
