@@ -13,7 +13,7 @@ from farflung.runfolder.migrations.data import as_recipe, pin_both_releases
         ({"data": "mnist", "val_interval": 100}, (0, "all")),
         ({"data": "mnist", "val_interval": None, "skip_test": True}, (0, None)),
         ({"data": "text", "val_interval": 0, "skip_test": True}, (None, "all")),
-        ({"data": "text", "skip_test": True}, (None, None)),
+        ({"data": "text", "skip_test": True}, (None, "all")),
     ],
 )
 def test_the_old_split_and_the_full_evaluation_are_pinned(stored, expected, as_text):
