@@ -116,8 +116,9 @@ def run_length(
     if extensions is None and schedule_steps == (earlier("schedule_steps") or earlier("max_steps")):
         extensions = checked("The stored schedule_extensions", stored.get("schedule_extensions"), list[Count] | None)
     extensions = sorted({end for end in extensions or () if end > schedule_steps})
-    if stored and not (replayed or options.join):
-        extensions = _still_in_use(extensions, schedule_steps, options.from_step, max_steps)
+    if options.from_step:  # Going back gives up the extensions that had not begun by then.
+        starts = [schedule_steps, *extensions]
+        extensions = [end for start, end in zip(starts, extensions, strict=False) if start < options.from_step]
     if max_steps > max(extensions, default=schedule_steps) and not replayed:  # A replay repeats the recorded rates.
         extensions.append(max_steps)
     warmup_steps = setting("warmup_steps", options.warmup_epochs)
@@ -128,13 +129,6 @@ def run_length(
         make_schedule(options.schedule, schedule_steps, warmup_steps, epoch, extensions),
         max(100, max_steps // 10) if val_interval is None else val_interval,
     )
-
-
-def _still_in_use(extensions: list[int], schedule_steps: int, from_step: int | None, max_steps: int) -> list[int]:
-    """A resume gives up the extensions that end after the run now does, or begin after the step it goes back to."""
-    starts = [schedule_steps, *extensions]
-    pairs = zip(starts, extensions, strict=False)
-    return [end for start, end in pairs if end <= max_steps and start < (from_step or math.inf)]
 
 
 def _steps_for(samples: float, options: Options, shard_sizes: tuple[int, ...] | None) -> int:
