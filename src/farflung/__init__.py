@@ -7,6 +7,7 @@ with collection_paused():
     from farflung.errors import BadInputError, FarflungError, RunFailedError
     from farflung.experiments.results import Comparison, Result, Tuning
     from farflung.functions import compare, load, plan, report, tune
+    from farflung.monitoring.observer import StepInfo
     from farflung.optim.shampoo.optimizer import Shampoo
     from farflung.strategies.async_diloco import AsyncDiLoCo
     from farflung.strategies.core import Range, Strategy
@@ -28,7 +29,6 @@ with collection_paused():
     from farflung.strategies.sparseloco import SparseLoCo
     from farflung.strategies.sparta import SPARTA
     from farflung.strategies.streaming_diloco import StreamingDiLoCo
-    from farflung.training.monitoring.observer import StepInfo
     from farflung.training.wrapper import wrap
     from farflung.version import __version__
 

@@ -18,12 +18,12 @@ from farflung.data.batching import Collate
 from farflung.engine.losses import Loss
 from farflung.experiments.results import Result
 from farflung.launch.launcher import run_to_end
+from farflung.monitoring.observer import StepInfo
 from farflung.optim.factory import OptimizerSpec, ParamGroups
 from farflung.reports.runs import run_in_memory
 from farflung.runfolder.stored_options import continues_a_run, with_stored_options
 from farflung.sharding.mesh import Mode
 from farflung.strategies.core import Strategy
-from farflung.training.monitoring.observer import StepInfo
 
 
 def train(

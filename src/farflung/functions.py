@@ -20,13 +20,13 @@ from farflung.experiments import compare as comparing
 from farflung.experiments import plan as planning
 from farflung.experiments.grid import make_variants
 from farflung.experiments.results import Comparison, Result, Tuning
+from farflung.experiments.stored_model import stored_model
 from farflung.experiments.tuning import tune as tuning
 from farflung.network.descriptions import Pricing
 from farflung.planning.forecast import NOT_PLANNED
 from farflung.reports.comparison import Target, compare_runs
 from farflung.reports.runs import REPORT, RunRecord, find_runs, page_path, read_run
 from farflung.runfolder.folder import CONFIG
-from farflung.training.stored_model import stored_model
 
 
 @closed_output_ignored()

@@ -10,8 +10,8 @@ import farflung
 from farflung.comm.transport import LocalTransport
 from farflung.comm.world import World
 from farflung.config.options import Options
+from farflung.monitoring.observer import Observer
 from farflung.training.job import Job
-from farflung.training.monitoring.observer import Observer
 from farflung.training.trainer import Trainer
 
 

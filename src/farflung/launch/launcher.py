@@ -15,22 +15,20 @@ from farflung.comm.distributed import DistributedTransport
 from farflung.comm.torchrun import Launch, current_launch, join
 from farflung.comm.transport import LocalTransport, Transport
 from farflung.comm.world import World, on_all_ranks
-from farflung.config.options import FLAGS, Options
-from farflung.config.recipes import flatten_settings
+from farflung.config.options import Options
 from farflung.launch.workers import Workers
+from farflung.monitoring.display import Display
+from farflung.monitoring.observer import Observer
+from farflung.planning.memory import check_device_memory, check_host_memory
 from farflung.runfolder.traffic import TrafficRecord
-from farflung.training.agreement import require_hosts_agree, require_run_on_all_hosts
+from farflung.training.agreement import require_run_on_all_hosts
 from farflung.training.async_live_trainer import AsyncLiveTrainer
 from farflung.training.async_trainer import AsyncReplayTrainer, SimulatedTrainer
 from farflung.training.devices import assign_device
-from farflung.training.fingerprints import data_facts
 from farflung.training.job import Job
 from farflung.training.live_trainer import LiveTrainer, ReplayTrainer
-from farflung.training.memory import check_device_memory, check_host_memory
-from farflung.training.monitoring.display import Display
-from farflung.training.monitoring.observer import Observer
+from farflung.training.resuming import require_same_job
 from farflung.training.trainer import Outcome, Trainer
-from farflung.version import __version__
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,10 +104,7 @@ def _run_under_torchrun(options: Options, started: float, launch: Launch, observ
     transport = join(launch, options.timeout)
     require_run_on_all_hosts(transport, options.out if options.resume else None)
     job = on_all_ranks(transport, lambda: Job(options, started, launch))
-    facts = {"farflung's version": __version__, "whether there is a run folder": options.out is not None}
-    facts |= {name: getattr(options, name) for name in FLAGS if not FLAGS[name].recorded}
-    facts |= flatten_settings(job.settings) | job.facts
-    require_hosts_agree(transport, facts | data_facts(job.datasets, across_hosts=launch.size > 1))
+    require_same_job(job, transport)
     held = len(job.layout.nodes_of(launch.rank))
     on_all_ranks(transport, lambda: check_host_memory(job, held * launch.local_size, launch.local_size))
     return job, run_here(job, transport, observer, launch)

@@ -19,7 +19,7 @@ from farflung._util.threads import operation_threads
 from farflung.errors import Interrupted, first_line
 from farflung.launch import pickling
 from farflung.launch.workers import receive, send
-from farflung.training.memory import BYTES_PER_PROCESS
+from farflung.planning.memory import BYTES_PER_PROCESS
 from farflung.training.room import available_memory, memory_shared_by
 
 Item = TypeVar("Item")

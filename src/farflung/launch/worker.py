@@ -14,7 +14,7 @@ from farflung.comm.distributed import DistributedTransport, join_local
 from farflung.errors import FarflungError, Interrupted, RunFailedError
 from farflung.launch.launcher import run_here
 from farflung.launch.workers import receive, send
-from farflung.training.monitoring.observer import Observer, StepInfo
+from farflung.monitoring.observer import Observer, StepInfo
 
 _SECONDS_TO_START = 120.0  # Loading torch many times over is slow, and the parent sees a worker die.
 

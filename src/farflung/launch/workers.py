@@ -19,8 +19,8 @@ from farflung._util.process import Child, Interrupts
 from farflung.comm.torchrun import LOOPBACK
 from farflung.errors import BadInputError, FarflungError, PeerLostError, RunFailedError
 from farflung.launch import pickling
+from farflung.monitoring.observer import Observer, StepInfo
 from farflung.training.job import Job
-from farflung.training.monitoring.observer import Observer, StepInfo
 from farflung.training.trainer import Outcome
 
 _SECONDS_TO_FIND_THE_CAUSE = 3.0

@@ -25,12 +25,12 @@ from farflung.nodes.layout import FlatLayout
 from farflung.nodes.modules import trainable
 from farflung.optim.factory import peak_rate
 from farflung.planning.asynchronous import asynchronous_cost
+from farflung.planning.dry_run import dry_run
 from farflung.planning.workload import Workload, make_workload
 from farflung.strategies.asynchronous import AsyncStrategy
 from farflung.strategies.catalog import make_strategy
 from farflung.strategies.cohorts import sampling_of
 from farflung.strategies.parts.distributed_shampoo import state_shards
-from farflung.training.dry_run import dry_run
 from farflung.training.job import for_node_count, optimizer_factory
 from farflung.training.length import run_length
 from farflung.training.process_layout import node_count

@@ -14,6 +14,8 @@ from farflung._util.profiling import phase
 from farflung._util.xla import end_step
 from farflung.comm.world import World
 from farflung.errors import BadInputError, RunFailedError
+from farflung.monitoring.observer import Observer
+from farflung.monitoring.timeline import TimelineRecorder
 from farflung.network.actions import Action
 from farflung.network.protocols import ServerProtocol, Syncer
 from farflung.network.simulation import DEFAULT_STEP_SECONDS, Simulation
@@ -29,8 +31,6 @@ from farflung.strategies.parts.updates import Packet
 from farflung.training.asynchrony import SETTLED_AGE, settled
 from farflung.training.fingerprints import checksum
 from farflung.training.job import Job
-from farflung.training.monitoring.observer import Observer
-from farflung.training.monitoring.timeline import TimelineRecorder
 from farflung.training.replays import Outline, require_replayable
 from farflung.training.trainer import Outcome, Trainer
 from farflung.training.triggers import Triggers

@@ -12,11 +12,11 @@ from farflung.comm.world import World
 from farflung.config.recipes import flatten_settings
 from farflung.data.batching import Batcher
 from farflung.errors import Interrupted
+from farflung.monitoring.evaluation import Evaluator
+from farflung.monitoring.observer import Observer
 from farflung.training.agreement import live_facts
 from farflung.training.fingerprints import data_facts
 from farflung.training.job import Job
-from farflung.training.monitoring.evaluation import Evaluator
-from farflung.training.monitoring.observer import Observer
 from farflung.training.trainer import Outcome, Trainer
 
 

@@ -8,10 +8,13 @@ import torch
 
 from farflung._util.choices import describe
 from farflung._util.trees import LazyDict
+from farflung.comm.transport import Transport
 from farflung.comm.world import World
+from farflung.config.options import FLAGS
 from farflung.config.recipes import flatten_settings
 from farflung.data.feed import Feed
 from farflung.errors import BadInputError
+from farflung.monitoring.observer import Observer
 from farflung.runfolder import loading
 from farflung.runfolder.checkpoint import MODEL_KEY, SHARED, Checkpoint
 from farflung.runfolder.claim import Claim
@@ -19,10 +22,10 @@ from farflung.runfolder.folder import RunFolder
 from farflung.runfolder.migrations.state import upgraded
 from farflung.strategies.core import Strategy
 from farflung.strategies.pipeline import Pipeline
-from farflung.training.agreement import FINGERPRINT, require_same_run
+from farflung.training.agreement import FINGERPRINT, require_hosts_agree, require_same_run
 from farflung.training.fingerprints import data_facts, fingerprints, joined
 from farflung.training.job import Job
-from farflung.training.monitoring.observer import Observer
+from farflung.version import __version__
 
 
 def stored_config(claim: Claim, world: World) -> dict[str, Any]:
@@ -89,3 +92,11 @@ def state_in(checkpoint: Checkpoint, ids: range, device: torch.device, pipeline:
         return upgraded(trees[key], version, "shared" if key == SHARED else "per_node", pipeline, row_size)
 
     return LazyDict({key: functools.partial(read, key) for key in trees})
+
+
+def require_same_job(job: Job, transport: Transport) -> None:
+    """Refuses processes under torchrun that do not mean the same run."""
+    facts = {"farflung's version": __version__, "whether there is a run folder": job.options.out is not None}
+    facts |= {name: getattr(job.options, name) for name in FLAGS if not FLAGS[name].recorded}
+    facts |= flatten_settings(job.settings) | job.facts
+    require_hosts_agree(transport, facts | data_facts(job.datasets, across_hosts=transport.size > 1))

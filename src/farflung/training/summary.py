@@ -8,11 +8,11 @@ import torch
 from farflung._util.choices import describe
 from farflung.comm.world import World
 from farflung.engine.engine import Engine
+from farflung.monitoring.metrics import MetricsLog
 from farflung.runfolder.folder import FORMAT_VERSION
 from farflung.sharding.overview import summary_of
 from farflung.strategies.core import Context
 from farflung.training.job import Job
-from farflung.training.monitoring.metrics import MetricsLog
 from farflung.version import __version__
 
 

@@ -20,6 +20,13 @@ from farflung.comm.ledger import Events
 from farflung.comm.world import World
 from farflung.data.batching import Batcher
 from farflung.errors import FarflungError, Interrupted, PeerLostError
+from farflung.monitoring.evaluation import Evaluator
+from farflung.monitoring.monitor import Monitor
+from farflung.monitoring.observer import Observer
+from farflung.monitoring.profiler import profiler_for, traced
+from farflung.monitoring.refresh import BufferRefresh
+from farflung.monitoring.tokens import TokenCount
+from farflung.monitoring.traffic import TrafficRecorder
 from farflung.nodes.consensus import Consensus
 from farflung.nodes.modules import frozen, replicate
 from farflung.nodes.nodes import Nodes
@@ -43,13 +50,6 @@ from farflung.training.devices import deterministic_kernels
 from farflung.training.engines import allowed_paths, loss_on_device, make_engine
 from farflung.training.job import Job
 from farflung.training.length import run_length
-from farflung.training.monitoring.evaluation import Evaluator
-from farflung.training.monitoring.monitor import Monitor
-from farflung.training.monitoring.observer import Observer
-from farflung.training.monitoring.profiler import profiler_for, traced
-from farflung.training.monitoring.refresh import BufferRefresh
-from farflung.training.monitoring.tokens import TokenCount
-from farflung.training.monitoring.traffic import TrafficRecorder
 from farflung.training.stretches import LOCAL_STAGES, Stretches
 from farflung.training.summary import summarise
 from farflung.training.triggers import Triggers

@@ -10,17 +10,17 @@ from farflung.comm.world import World
 from farflung.config.options import Options
 from farflung.data.held_out import HeldOut
 from farflung.engine.engine import Engine
+from farflung.monitoring.diagnostics import Diagnostics
+from farflung.monitoring.evaluation import Evaluator
+from farflung.monitoring.metrics import MetricsLog
+from farflung.monitoring.observer import Observer, StepInfo
+from farflung.monitoring.traffic import TrafficRecorder
 from farflung.nodes.modules import tensors_of
 from farflung.runfolder import exports
 from farflung.runfolder.files import to_json
 from farflung.runfolder.folder import METRICS
 from farflung.runfolder.frozen import FrozenWeights
 from farflung.strategies.core import Context
-from farflung.training.monitoring.diagnostics import Diagnostics
-from farflung.training.monitoring.evaluation import Evaluator
-from farflung.training.monitoring.metrics import MetricsLog
-from farflung.training.monitoring.observer import Observer, StepInfo
-from farflung.training.monitoring.traffic import TrafficRecorder
 
 
 class Monitor:

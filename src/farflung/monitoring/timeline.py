@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from farflung.monitoring.traffic import TrafficRecorder
 from farflung.network.timeline import Moment, Timeline
 from farflung.runfolder.files import write_text
 from farflung.runfolder.folder import TIMELINE
 from farflung.runfolder.timeline import header_line, moment_lines, read_timeline
-from farflung.training.monitoring.traffic import TrafficRecorder
 
 
 class TimelineRecorder(TrafficRecorder):

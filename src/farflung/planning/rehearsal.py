@@ -20,13 +20,13 @@ from farflung.engine.executors import NodePass
 from farflung.engine.losses import score
 from farflung.engine.mistakes import is_out_of_memory
 from farflung.engine.snapshot import Snapshot
+from farflung.monitoring.answers import right_answers, scores_and_labels
+from farflung.monitoring.diagnostics import Diagnostics
 from farflung.nodes.modules import replicate
 from farflung.nodes.nodes import Nodes
 from farflung.strategies.core import Context, RunSettings
 from farflung.training.engines import allowed_paths, loss_on_device, make_engine
 from farflung.training.job import Job
-from farflung.training.monitoring.answers import right_answers, scores_and_labels
-from farflung.training.monitoring.diagnostics import Diagnostics
 
 
 @dataclasses.dataclass

@@ -14,11 +14,11 @@ from farflung.comm.transport import LocalTransport
 from farflung.errors import BadInputError, format_bytes
 from farflung.nodes.layout import FlatLayout
 from farflung.nodes.nodes import Nodes
+from farflung.planning.dry_run import stage_memory
+from farflung.planning.rehearsal import Rehearsal
 from farflung.strategies.core import Context, RunSettings
 from farflung.strategies.pipeline import Pipeline
-from farflung.training.dry_run import stage_memory
 from farflung.training.job import Job
-from farflung.training.rehearsal import Rehearsal
 from farflung.training.room import available_memory
 
 BYTES_PER_PROCESS = 400_000_000  # Python with torch loaded.

@@ -23,9 +23,9 @@ from farflung.engine.mistakes import is_out_of_memory
 from farflung.engine.single_samples import single_samples_allowed
 from farflung.engine.snapshot import Snapshot
 from farflung.errors import BadInputError, FarflungError, first_line
+from farflung.monitoring.answers import ClassLosses, right_answers, scores_and_labels, summed_cross_entropy
+from farflung.monitoring.means import Means
 from farflung.nodes.consensus import Consensus
-from farflung.training.monitoring.answers import ClassLosses, right_answers, scores_and_labels, summed_cross_entropy
-from farflung.training.monitoring.means import Means
 
 
 class _Sums(NamedTuple):

@@ -17,9 +17,9 @@ from farflung.comm.transport import Pending
 from farflung.comm.world import World
 from farflung.config.options import Options
 from farflung.engine.default_loss import shifts_labels
+from farflung.monitoring.means import Means
 from farflung.nodes.nodes import Nodes
 from farflung.runfolder.migrations.metrics import completed_journal
-from farflung.training.monitoring.means import Means
 
 _UNSTEADY_STEPS = 2  # The engine watches the first step, and sets up its fast paths in the second.
 _CURVE = "curves."

@@ -19,10 +19,10 @@ from farflung.comm.torchrun import Launch
 from farflung.config.options import Options
 from farflung.config.recipes import flatten_settings
 from farflung.errors import BadInputError, format_bytes, format_count, printable
+from farflung.monitoring.loggers import Loggers
+from farflung.monitoring.observer import Observer, StepInfo
 from farflung.network.units import format_rate, format_seconds
 from farflung.runfolder.trust import remember_imports
-from farflung.training.monitoring.loggers import Loggers
-from farflung.training.monitoring.observer import Observer, StepInfo
 
 _SECONDS_BETWEEN_LINES = 5.0
 _MOST_SOURCES_SHOWN = 20
