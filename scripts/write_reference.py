@@ -1,4 +1,7 @@
-"""Writes docs/options.md, docs/api.md and a table of docs/diloco.md from the code. --check fails if they are stale."""
+"""Writes what follows from the code. With --check, it fails if any of that is stale.
+
+That is docs/options.md, docs/api.md, a table of docs/diloco.md, and the types of the keywords of `train`.
+"""
 
 import inspect
 import itertools
@@ -11,15 +14,18 @@ import farflung
 import farflung.strategies
 import farflung.testing
 from farflung.cli.help_text import default_of, metavar_of
+from farflung.config.keywords import keyword_type
 from farflung.config.options import OPTIONS
+from farflung.config.settings import as_flag
 from farflung.strategies.parts.conflicts import CONFLICTS, refuse_conflicts
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+ROOT = Path(__file__).resolve().parents[1]
+DOCS = ROOT / "docs"
 NOTICE = "<!-- Written by scripts/write_reference.py. Change the code, and run `make docs`. -->"
 OPTIONS_INTRODUCTION = """\
 `farflung train` takes these options as flags, a recipe takes them as keys, and `farflung.train` takes them as
 keywords. A name without dashes is a keyword of Python only. [Configuring a run](configuring.md) explains how they
-are spelt and combined.
+are spelt and combined, also with the recipe that `--config` or `config` gives.
 
 An option whose value is a `NAME` takes options of its own after a dot, as in `--strategy.h 50`. Those are listed by
 `farflung train --help`, and explained under [Strategies](strategies.md), [Shampoo](shampoo.md),
@@ -54,11 +60,17 @@ def condition(need):
     return need.message.partition(". ")[0].format(subjects=need.subjects)
 
 
+def any_of(names):
+    return " or ".join(f"`{as_flag(name)}`" for name in names)
+
+
 def option_row(option, shared):
     name = f"`--{option.name.replace('_', '-')}` `{metavar_of(option)}`" if option.flag else f"`{option.name}`"
     notes = [f"It {condition(need)}." for need in option.needs if need not in shared]
-    rivals = " or ".join(f"`--{rival.replace('_', '-')}`" for rival in option.excludes)
-    notes += [f"It takes the place of {rivals}."] if rivals else []
+    if option.excludes:
+        notes.append(f"It takes the place of {any_of(option.excludes)}.")
+    if option.belongs_to:
+        notes.append(f"It belongs to {any_of(relation.owner for relation in option.belongs_to)}.")
     resumes = option.resumable and option.recorded and "resume" not in option.refused_by
     changes = ", ".join(["resume"] * resumes + ["host"] * (option.per_host and option.recorded))
     changes = changes if option.recorded else "not recorded"
@@ -82,7 +94,8 @@ def signature_of(name, function):
     """Without annotations, whose aliases would be spelt out in full."""
     parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
     if function is farflung.train:
-        parameters = [*parameters[:3], inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD)]
+        own = [p for p in parameters if p.kind is not p.KEYWORD_ONLY or p.name not in OPTIONS]
+        parameters = [*own, inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD)]
     text = name + str(inspect.Signature([p for p in parameters if p.name != "self"]))
     return f"```text\n{textwrap.fill(text, 110, subsequent_indent='    ', break_on_hyphens=False)}\n```"
 
@@ -182,13 +195,55 @@ def with_combinations():
     return [before + start, *combinations_table(), end + rest.partition(end)[2].rstrip()]
 
 
+KEYWORD_TYPES = """\
+# Written by scripts/write_reference.py. Change an option's declaration, and run `make docs`.
+# ruff: noqa: E501, I001
+# fmt: off
+\"""The keywords of `train`, for editors and type checkers.\"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+{imports}
+
+
+class TrainKeywords(TypedDict, total=False):
+{fields}"""
+
+
+def keyword_types():
+    """A type checker runs no code, so it needs the keywords spelt out."""
+    parameters = inspect.signature(farflung.train).parameters
+    fields = []
+    modules = set()
+    for name, option in OPTIONS.items():
+        if parameters[name].kind is inspect.Parameter.KEYWORD_ONLY:
+            annotation = keyword_type(option)
+            modules.update(re.findall(r"(\w+(?:\.\w+)*)\.\w+", annotation))
+            fields.append(f'    {name}: {annotation}\n    """{sentence(option.help)}"""')
+    imports = [f"    import {module}" for module in sorted(modules)]
+    return [KEYWORD_TYPES.format(imports="\n".join(imports), fields="\n".join(fields))]
+
+
+FILES = {
+    "docs/options.md": options_page,
+    "docs/api.md": api_page,
+    "docs/diloco.md": with_combinations,
+    "src/farflung/config/keyword_types.py": keyword_types,
+}
+
+
 def main():
-    for name, page in (("options.md", options_page), ("api.md", api_page), ("diloco.md", with_combinations)):
-        text, path = "\n\n".join(page()) + "\n", DOCS / name
+    for name, parts in FILES.items():
+        text = "\n\n".join(parts()) + "\n"
+        path = ROOT / name
         if "--check" not in sys.argv:
             path.write_text(text)
         elif not path.exists() or path.read_text() != text:
-            sys.exit(f"docs/{name} is out of date. Run: make docs")
+            sys.exit(f"{name} is out of date. Run: make docs")
 
 
 if __name__ == "__main__":

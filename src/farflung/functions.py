@@ -12,6 +12,7 @@ from typing import Any
 
 from farflung._util.output import closed_output_ignored
 from farflung._util.validation import checked
+from farflung.config.keywords import as_option_values
 from farflung.config.options import OPTIONS
 from farflung.config.recipes import flatten
 from farflung.config.settings import require_applicable
@@ -40,7 +41,7 @@ def compare(*strategies: Any, **options: Any) -> Comparison:
         grid: the values to try for each option, such as `{"strategy.h": [20, 100], "lr": [0.003, 0.01]}`.
         seeds: repeats each run with these.
         alone: adds one node alone, as a baseline.
-        config: a recipe, which the keywords override.
+        config: a recipe, which the keywords override: a shipped one's name, a path, or a mapping.
         out: gets a folder for each run, and the report. A repeated call goes on there. Without it nothing is written.
 
     Raises:
@@ -143,13 +144,14 @@ def _listed(given: tuple[Any, ...]) -> list[Any]:
 
 def _typed(command: str, strategies: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
     """The arguments by dotted name, as the command line gives them."""
-    typed = {key: value for key, value in options.items() if value is not None}
+    typed = as_option_values(options)
+    config = typed.pop("config", None)
     typed["strategies"] = _listed((*strategies, typed.get("strategies", [])))
-    typed |= {key: str(typed[key]).removeprefix("torch.") for key in typed.keys() & {"config", "device", "dtype"}}
-    if isinstance(grid := typed.get("grid"), Mapping):
+    grid = typed.get("grid")
+    if isinstance(grid, Mapping):
         typed["grid"] = {key: values.tolist() if hasattr(values, "tolist") else values for key, values in grid.items()}
     require_applicable(command, typed)
-    return flatten(typed)
+    return flatten(typed) | {"config": config}
 
 
 def _records_in(given: Any) -> list[RunRecord]:

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pydoc
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,9 @@ import pytest
 import yaml
 
 import farflung
-from farflung.config.options import OPTIONS
+from farflung.config.keyword_types import TrainKeywords
+from farflung.config.options import OPTIONS, Options
+from farflung.data.config import BatchConfig
 from farflung.runfolder.stored_options import make_options
 
 pytestmark = pytest.mark.usefixtures("workdir")
@@ -19,7 +22,45 @@ pytestmark = pytest.mark.usefixtures("workdir")
 
 def test_train_takes_every_option_and_can_tell_that_it_was_left_out():
     defaults = {name: parameter.default for name, parameter in inspect.signature(farflung.train).parameters.items()}
-    assert defaults == dict.fromkeys(OPTIONS) | {"model": ..., "trust": False}
+    assert defaults == dict.fromkeys(OPTIONS) | {"model": ..., "config": None, "trust": False}
+
+
+def test_help_and_type_checkers_see_each_keyword_with_its_type():
+    text = pydoc.render_doc(farflung.train, renderer=pydoc.plaintext)
+    assert "batch_size: int | None = None" in text
+    assert "init_from: str | os.PathLike[str] | None = None" in text
+    assert TrainKeywords.__optional_keys__ == OPTIONS.keys() - {"model", "train_data", "val_data"}
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"num_node": 2}, "There is no option num_node. Did you mean num_nodes?"),
+        ({"calback": print}, "Did you mean callback?"),
+        ({"h": 2}, "Did you mean strategy.h?"),
+        ({"seeds": [1, 2]}, "Use farflung compare"),
+        ({"strategy": farflung.DiLoCo}, "Write DiLoCo()"),
+        ({"batch_size": 0, "config": {"seed": 1}}, "^batch_size cannot be 0"),
+        ({"config": {"batch_sise": 3}}, "In the recipe given as config: There is no option batch_sise"),
+        ({"config": 3}, "config must be a recipe's name, a path or a mapping"),
+        ({"config": "gpt-dilico"}, "Did you mean gpt-diloco?"),
+    ],
+)
+def test_a_bad_keyword_is_named_as_python_spells_it(keywords, message):
+    with pytest.raises(farflung.BadInputError, match=message):
+        farflung.train("mlp", **keywords)
+
+
+def test_a_component_gets_only_its_own_options():
+    options = Options(batch_size="32", seed=3, lr=0.1)
+    batches = options.config(BatchConfig)
+    assert (batches.batch_size, batches.seed, batches.num_nodes) == (32, 3, 4)
+    assert batches.model_fields_set == {"batch_size", "seed"}
+    assert not hasattr(batches, "lr")
+    assert options.is_given("batch_size")
+    assert not options.is_given("num_nodes")
+    with pytest.raises(farflung.BadInputError, match="micro_batch_size 8 is more than batch_size 4"):
+        BatchConfig(batch_size=4, micro_batch_size=8)
 
 
 UNMET = {
@@ -70,6 +111,13 @@ OVERRIDES = [
     ({"bandwidth": "1Gbit", "latency": "5ms", "step_time": "1s"}, {"network": "data-centre"}, {"step_time"}),
     ({"network": "data-centre"}, {"bandwidth": "1Gbit"}, {"network"}),
     ({"network": {"sites": {}}}, {"bandwidth": "1Gbit"}, set()),
+    ({"epochs": 2, "max_steps": 9}, {"epochs": "2"}, set()),
+    ({"augment": "none", "mixup": 0.2}, {"augment": "none"}, set()),
+    ({"augment": "none", "mixup": 0.2}, {"augment": "crop-flip"}, {"mixup"}),
+    ({"data_dir": "files"}, {"data": "recipe.yaml"}, set()),
+    ({"data": "mnist", "data_dir": "files"}, {"data": "none"}, set()),
+    ({"strategy": "demo", "lr": 0.1}, {"strategy": "diloco"}, set()),
+    ({"lr": 0.1}, {"strategy": "demo"}, {"lr"}),
     ({"checkpoint_interval": 5, "out": "a"}, {"out": "none"}, {"checkpoint_interval"}),
 ]
 
@@ -80,12 +128,27 @@ def test_the_command_line_drops_only_what_has_lost_its_sense(recipe, typed, kept
     assert vars(make_options(typed, Path("recipe.yaml"))).keys() - typed.keys() == kept
 
 
+@pytest.mark.parametrize(
+    ("before", "typed", "is_kept"),
+    [
+        ("null", "adam", False),
+        ("adam", "sgd", False),
+        ("adam", "rmsprop", True),
+        ("null", "sgd", True),
+        ("null", "none", True),
+    ],
+)
+def test_the_outer_rate_belongs_to_the_default_sgd_or_to_the_others(before, typed, is_kept):
+    recipe = {"strategy.outer_optimizer": before, "strategy.outer_lr": 0.5}
+    options = make_options({"strategy.outer_optimizer": typed}, recipe)
+    assert ("outer_lr" in options.strategy) == is_kept
+
+
 NEW_OPTION = {
-    "config/options.py": (
+    "monitoring/config.py": (
         "    log_nodes: bool =",
         '    greeting: Path | None = resumable(None, "a file to write", needs=[WANDB])\n',
     ),
-    "api.py": ("    log_nodes: bool |", "    greeting: Path | None = None,\n"),
     "training/trainer.py": (
         "        self.traffic.start(",
         "        self.options.greeting.write_text(str(self.steps_done))\n",
@@ -107,11 +170,13 @@ main(["resume", "--help"])
 
 
 @pytest.mark.slow
-def test_a_new_option_takes_its_declaration_the_signature_and_its_use(workdir):
+def test_a_new_option_takes_only_its_declaration_and_its_use(workdir):
     package = shutil.copytree(Path(farflung.__file__).parent, workdir / "src" / "farflung")
     for name, (place, line) in NEW_OPTION.items():
         assert place in (package / name).read_text()
         (package / name).write_text((package / name).read_text().replace(place, line + place, 1))
+    declarations = package / "monitoring" / "config.py"
+    declarations.write_text("from pathlib import Path\n" + declarations.read_text())
     environment = os.environ | {"PYTHONPATH": str(package.parent)}
     done = subprocess.run([sys.executable, "-c", USING_IT], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

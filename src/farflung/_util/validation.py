@@ -1,7 +1,6 @@
 """Checks values against their annotations, the same way for Python, the command line and recipes."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import reprlib
@@ -23,20 +22,16 @@ Rate = NonNegative
 Share = Annotated[float, Field(gt=0, le=1)]
 Decay = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(gt=0, lt=1)]
 
-_CONFIG = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+MOST_PROCESSES = 256
+
+VALUE_RULES = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
-@dataclasses.dataclass(frozen=True)
-class ChosenWithout:
-    """Annotates a named thing's option: a recipe's value is dropped when the command line adds that other option.
-
-    Attributes:
-        default: the name that the other option has when it is left out. Typing just that adds nothing.
-    """
-
-    other: str
-    default: str
+def is_null(value: object) -> bool:
+    """Whether it is None, or a text that spells None."""
+    return value is None or (isinstance(value, str) and value.lower() in ("null", "none", "~"))
 
 
 def checked(name: str, value: Any, annotation: Any) -> Any:
@@ -106,7 +101,7 @@ def _readings(value: Any, annotation: Any) -> Iterator[Any]:
         if isinstance(value, list) and "null" in value:  # As a recipe stores Adafactor's eps.
             yield [None if item == "null" else item for item in value]
         return
-    if value.lower() in ("null", "none", "~") and repr(value) not in str(annotation):  # Unless it is a choice.
+    if is_null(value) and repr(value) not in str(annotation):  # Unless it is a choice.
         yield None
     if (items := items_of(value)) is not None:
         yield items
@@ -127,7 +122,7 @@ def items_of(text: str) -> Any:
 @functools.cache
 def _adapter(annotation: Any) -> TypeAdapter[Any]:
     # pydantic takes a config only for a type that has none of its own, hence the tuple.
-    return TypeAdapter(tuple[annotation], config=_CONFIG)
+    return TypeAdapter(tuple[annotation], config=VALUE_RULES)
 
 
 @functools.cache

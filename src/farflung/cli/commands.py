@@ -16,7 +16,7 @@ from farflung._util.validation import annotations_of, checked
 from farflung.comm.live.arbiter import Rules
 from farflung.comm.live.coordinator import coordinate
 from farflung.comm.torchrun import current_launch
-from farflung.config.recipes import find_recipe, list_recipes
+from farflung.config.recipes import list_recipes
 from farflung.errors import BadInputError, RunFailedError, format_bytes, printable
 from farflung.experiments.compare import compare
 from farflung.experiments.grid import make_variants
@@ -40,7 +40,7 @@ from farflung.training.recorded_membership import log_to_replay
 def _train(typed: dict[str, Any], started: float) -> bool | None:
     recipe = typed.pop("config", None)
     trust = typed.pop("trust", False)
-    options = make_options(typed, None if recipe is None else find_recipe(recipe), trust)
+    options = make_options(typed, recipe, trust)
     options = options if options.out or options.resume else options.replace(out=_new_folder())
     return run_to_end(options, started).summary.get("target_reached")
 

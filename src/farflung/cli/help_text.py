@@ -7,7 +7,7 @@ import textwrap
 import typing
 
 from farflung._util.choices import Catalog
-from farflung.config.option import Option
+from farflung._util.declarations import Option
 
 _OTHER_NAMES = {
     "data": "a file, folder, glob or import path",

@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
+from farflung._util.declarations import Option
 from farflung._util.validation import annotations_of
 from farflung.cli.commands import COMMANDS
 from farflung.cli.help_text import catalog_help, default_of, metavar_of
 from farflung.comm.live.arbiter import Rules
-from farflung.config.option import Option
 from farflung.config.options import FLAGS
 from farflung.config.recipes import option_key
 from farflung.config.settings import require_applicable

@@ -1,5 +1,6 @@
 """Recipes: YAML files of options, which are read into the same flat text that the command line gives."""
 
+import dataclasses
 import os
 import re
 import warnings
@@ -10,6 +11,7 @@ from typing import Any
 import yaml
 
 from farflung._util.yaml_files import read_mapping
+from farflung.config.keywords import with_torch_names
 from farflung.config.options import OPTIONS
 from farflung.errors import BadInputError, require_format, suggestion
 
@@ -25,6 +27,17 @@ SHIPPED = {
     for path in sorted((Path(__file__).parents[1] / "recipes").glob("*.yaml"), key=lambda path: path.stem)
 }
 
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
+"""What `config` takes: a shipped recipe's name, a path, or a recipe's content."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """A recipe's values by dotted name and in today's version, and what messages call it."""
+
+    values: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    name: str = ""
+
 
 def read_versioned_recipe(path: Path) -> tuple[dict[str, Any], int]:
     """The recipe's values, as text by dotted option name, and the version that they are in."""
@@ -33,13 +46,18 @@ def read_versioned_recipe(path: Path) -> tuple[dict[str, Any], int]:
         raise BadInputError(f"The recipe {path} is empty. Write options in it, or leave out --config.")
     if not content:
         warnings.warn(f"The recipe {path} holds only comments, so it sets nothing.", stacklevel=2)
+    return versioned_values(content, str(path))
+
+
+def versioned_values(content: Mapping[str, Any], name: str) -> tuple[dict[str, Any], int]:
+    """The values in a recipe's content by dotted option name, and the version that they are in."""
     try:
-        values = flatten(content)
+        values = with_torch_names(flatten(content))
         values |= _map_paths(_expanded, values)
     except BadInputError as error:
-        raise BadInputError(f"Cannot use the recipe {path}: {error}.") from None
+        raise BadInputError(f"Cannot use the recipe {name}: {error}.") from None
     version = values.pop("format_version", FORMAT_VERSION)
-    require_format(f"The recipe {path}", version, FORMAT_VERSION)
+    require_format(f"The recipe {name}", version, FORMAT_VERSION)
     return values, int(version)
 
 
@@ -87,27 +105,31 @@ def _expanded(key: str, path: str) -> str:
     return re.sub(r"\$(?:\$|(?P<bare>[A-Za-z_]\w*)|\{(?P<braced>\w+)(?::-(?P<default>[^}]*))?\})", replace, path)
 
 
-def flatten(mapping: dict[str, Any], parent: str = "") -> dict[str, Any]:
+def flatten(mapping: Mapping[str, Any], parent: str = "") -> dict[str, Any]:
+    """The values by dotted name, however they were nested and spelt."""
+    catalog = OPTIONS[parent].catalog if parent in OPTIONS else None
+    name_keys = catalog.name_keys if catalog else ["name"]
     flat: dict[str, Any] = {}
     for spelling, value in mapping.items():
-        catalog = OPTIONS[parent].catalog if parent in OPTIONS else None
-        key = (
-            parent
-            if parent and spelling in (catalog.name_keys if catalog else ["name"])
-            else f"{parent}.{option_key(spelling)}".lstrip(".")
-        )
-        whole = key in (*SEVERAL_RUNS, *SEARCH_KEYS) or (
-            key in OPTIONS and not OPTIONS[key].catalog
-        )  # Its keys are not options.
-        entries = flatten(value, key) if isinstance(value, dict) and not whole else {key: value}
-        for repeated in entries.keys() & flat.keys():
-            raise BadInputError(f"the key {repeated} is repeated in another spelling; keep one")
+        is_name = parent and spelling in name_keys
+        key = parent if is_name else f"{parent}.{option_key(str(spelling))}".lstrip(".")
+        entries = flatten(value, key) if isinstance(value, Mapping) and _holds_options(key) else {key: value}
+        repeated = entries.keys() & flat.keys()
+        if repeated:
+            raise BadInputError(f"the key {min(repeated)} is repeated in another spelling; keep one")
         flat |= entries
     return flat
 
 
+def _holds_options(key: str) -> bool:
+    """Whether the keys of a mapping under this key are options, and not a part of its value."""
+    if key in OPTIONS:
+        return OPTIONS[key].catalog is not None
+    return key not in (*SEVERAL_RUNS, *SEARCH_KEYS)
+
+
 def find_recipe(name_or_path: str) -> Path:
-    """A file of that name comes first."""
+    """The path of a recipe. A file of that name comes before a shipped recipe."""
     path = Path(name_or_path).expanduser()
     if path.is_file() or path.suffix or len(path.parts) != 1:
         return path

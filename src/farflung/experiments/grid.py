@@ -13,13 +13,13 @@ from farflung._util.choices import PYTHON_OBJECT, describe
 from farflung._util.validation import CountOrZero, checked
 from farflung.config.option import is_null
 from farflung.config.options import OPTIONS, Options
-from farflung.config.recipes import SEARCH_KEYS, SEVERAL_RUNS, find_recipe, flatten, option_key
+from farflung.config.recipes import SEARCH_KEYS, SEVERAL_RUNS, Recipe, flatten, option_key
 from farflung.config.settings import is_object, merged, options_from, refuse_keys_of_others
 from farflung.errors import BadInputError, suggestion
 from farflung.experiments.alone import for_one_node
 from farflung.experiments.axes import first_value, read_axes
 from farflung.reports.runs import ALONE, MOST_RUNS, RunRecord
-from farflung.runfolder.stored_options import load_recipe
+from farflung.runfolder.stored_options import read_recipe
 from farflung.strategies.catalog import (
     STRATEGIES,
     admits,
@@ -130,8 +130,8 @@ def changed_fields(strategy: str | Strategy) -> dict[str, Any]:
 
 def make_variants(typed: dict[str, Any], command: str) -> tuple[list[Variant], dict[str, Any]]:
     """The runs, and the command's own keys. An option goes to the strategies that take it, and some must."""
-    recipe = find_recipe(typed["config"]) if "config" in typed else None
-    written = load_recipe(recipe) if recipe else {}
+    recipe = read_recipe(typed.get("config"))
+    written = dict(recipe.values)
     own = {key: value for key, value in (written | typed).items() if key in (*SEVERAL_RUNS, *SEARCH_KEYS)}
     refuse_keys_of_others(command, own)
     stored, asked = _Request.of(written), _Request.of(typed)
@@ -161,7 +161,8 @@ def make_variants(typed: dict[str, Any], command: str) -> tuple[list[Variant], d
             }
             ours = _applying(asked.options, entry, entries)
             ours |= {key: first_value(axis) for key, axis in axes.items()} | apart
-            settings = merged(ours, _applying(stored.options, entry, with_the_recipes), recipe)
+            from_recipe = _applying(stored.options, entry, with_the_recipes)
+            settings = merged(ours, Recipe(from_recipe, recipe.name))
             settings = for_one_node(settings) if is_alone else settings
             shared = [key for key in settings if key.startswith("strategy.") and key not in entry]
             options = options_from(settings)

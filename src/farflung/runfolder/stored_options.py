@@ -1,6 +1,7 @@
 """A run's options from all their sources: the caller, a recipe, and the stored run that it goes on with."""
 
 import functools
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from farflung.comm.torchrun import current_launch
 from farflung.config import recipes
 from farflung.config.option import Flat, is_null
 from farflung.config.options import OPTIONS, Options, Validation
-from farflung.config.settings import merged, options_from, refuse_keys_of_others
+from farflung.config.recipes import Recipe, RecipeSource
+from farflung.config.settings import Spelling, as_flag, merged, options_from, refuse_keys_of_others, require_known
+from farflung.errors import BadInputError
 from farflung.runfolder.folder import CONFIG, RunFolder
 from farflung.runfolder.migrations import settings as migrations
 from farflung.runfolder.trust import require_trust
@@ -28,15 +31,48 @@ def load_recipe(path: Path) -> dict[str, Any]:
     return migrations.recipe_upgraded(values, version)
 
 
-def make_options(typed: dict[str, Any], path: Path | None, trust: bool = False) -> Options:
-    """`typed` holds the command line's values by dotted name, and wins over the recipe at `path`."""
-    recipe = load_recipe(path) if path else {}
-    refuse_keys_of_others("train", recipe | typed)
-    given = merged(typed, recipe, path) if recipe else typed
+def read_recipe(config: RecipeSource | None) -> Recipe:
+    """The recipe that `--config` or `config=` stands for. Without one, it is empty."""
+    if config is None:
+        return Recipe()
+    if isinstance(config, Mapping):
+        name = "given as config"
+        values, version = recipes.versioned_values(config, name)
+        return Recipe(migrations.recipe_upgraded(values, version), name)
+    if not isinstance(config, str | os.PathLike):
+        raise BadInputError(f"config must be a recipe's name, a path or a mapping, not a {type(config).__name__}.")
+    path = recipes.find_recipe(os.fspath(config))
+    return Recipe(load_recipe(path), str(path))
+
+
+def make_options(typed: Flat, config: RecipeSource | None, trust: bool = False, spell: Spelling = as_flag) -> Options:
+    """Lays the typed values, by dotted name, over a recipe, and both over the stored run that they go on with."""
+    recipe = read_recipe(config)
+    refuse_keys_of_others("train", {**recipe.values, **typed})
+    # Typed values are checked only beside an earlier layer, which may hold the name that a dotted option goes with.
+    given = merged(typed, recipe, spell) if recipe.values else typed
+    folder = _folder_to_continue(given)
+    if folder:
+        return with_stored_options(given, folder, trust, spell)
+    return options_from(given if recipe.values else merged(typed, recipe, spell))
+
+
+def options_from_keywords(keywords: Mapping[str, Any], config: RecipeSource | None, trust: bool) -> Options:
+    """Makes the options of `farflung.train`, as `make_options` does for the command."""
+    refuse_keys_of_others("train", keywords)
+    for key, value in keywords.items():
+        require_known(key, str)
+        if key in OPTIONS:
+            OPTIONS[key].checked(value)
+    is_dotted = any("." in key for key in keywords)
+    if config is None and not is_dotted and not _folder_to_continue(keywords):
+        return Options(**keywords)  # There is nothing to merge.
+    return make_options(recipes.flatten(keywords), config, trust, spell=str)
+
+
+def _folder_to_continue(given: Flat) -> Path | None:
     where = options_from({key: given[key] for key in given.keys() & {"out", "resume", "join"}})
-    if where.out and continues_a_run(where):
-        return with_stored_options(given, where.out, trust)
-    return options_from(given if recipe else merged(typed, {}, None))
+    return where.out if continues_a_run(where) else None
 
 
 def continues_a_run(options: Options) -> bool:
@@ -47,7 +83,7 @@ def continues_a_run(options: Options) -> bool:
     return bool(stored if options.resume else stored.get("join"))
 
 
-def with_stored_options(given: Flat, folder: Path, trust: bool) -> Options:
+def with_stored_options(given: Flat, folder: Path, trust: bool, spell: Spelling = as_flag) -> Options:
     """The options for going on with the run in a folder. Each that is not given has that run's value."""
     stored = load_recipe(folder / CONFIG)
     if current_launch():
@@ -56,7 +92,7 @@ def with_stored_options(given: Flat, folder: Path, trust: bool) -> Options:
         stored.pop("backend", None)  # It served the processes that torchrun started.
     if any(name in given for name in _LAYOUT):
         stored.pop("backend", None)
-    return options_from(filled_from(given, stored, folder, trust) | {"resume": True})
+    return options_from(filled_from(given, stored, folder, trust, spell) | {"resume": True})
 
 
 def lasting_options(folder: Path) -> dict[str, Any]:
@@ -65,20 +101,32 @@ def lasting_options(folder: Path) -> dict[str, Any]:
     return {key: value for key, value in stored.items() if not (key in OPTIONS and OPTIONS[key].resumable)}
 
 
-def filled_from(given: Flat, stored: Flat, folder: Path, trust: bool = False) -> dict[str, Any]:
+def filled_from(
+    given: Flat, stored: Flat, folder: Path, trust: bool = False, spell: Spelling = as_flag
+) -> dict[str, Any]:
     """The given values, and for what they leave out those that are stored in the folder."""
     require_trust(folder, stored, given, trust)
-    given = dict(given)
-    stored = dict(stored)
+    stored = _without_derived_values(stored, given)
+    strategy = given.get("strategy")
+    if isinstance(strategy, Strategy):
+        given = {**_unset_fields(strategy, stored), **given}
+        if describe_strategy(strategy)["name"] != stored.get("strategy"):
+            # The merge would look the stored name up, and the caller has not agreed to import it.
+            stored = {key: value for key, value in stored.items() if key.partition(".")[0] != "strategy"}
+    return merged(given, Recipe(stored, str(folder / CONFIG)), spell)
+
+
+def _without_derived_values(stored: Flat, given: Flat) -> dict[str, Any]:
+    """Leaves out what the run has recorded of the caller's Python objects, and will find in them again."""
+    derived = set()
     if _may_set_its_own_rate(given.get("optimizer")):
-        stored.pop("lr", None)
+        derived.add("lr")
     if "train_data" in given and "val_data" not in given and is_null(stored.get("val_split")):
-        stored = {key: value for key, value in stored.items() if key not in vars(Validation)}
-    if isinstance(model := given.get("model"), nn.Module) and _has_type(model, stored.get("dtype")):
-        del stored["dtype"]  # A cast would reach its buffers too.
-    if isinstance(strategy := given.get("strategy"), Strategy):
-        given = _unset_fields(strategy, stored) | given
-    return merged(given, stored, folder / CONFIG)
+        derived.update(Validation.declared)
+    model = given.get("model")
+    if isinstance(model, nn.Module) and _has_type(model, stored.get("dtype")):
+        derived.add("dtype")  # A cast would reach its buffers too.
+    return {key: value for key, value in stored.items() if key not in derived}
 
 
 def _may_set_its_own_rate(optimizer: Any) -> bool:

@@ -1,6 +1,7 @@
 from typing import Annotated, Any, ClassVar
 
-from farflung._util.validation import BelowOne, ChosenWithout, Count, CountOrZero, Decay, NonNegative, Rate, Share
+from farflung._util.declarations import BelongsTo
+from farflung._util.validation import BelowOne, Count, CountOrZero, Decay, NonNegative, Rate, Share, is_null
 from farflung.errors import BadInputError
 from farflung.optim.factory import OptimizerSpec
 from farflung.optim.schedules import ScheduleSpec
@@ -15,7 +16,7 @@ from farflung.strategies.parts.outer_sync import OuterSync
 from farflung.strategies.parts.proximal import local_steps
 from farflung.strategies.periodic import Periodic, outer_defaults
 
-_FOR_SGD = ChosenWithout("outer_optimizer", default="sgd")
+_FOR_SGD = BelongsTo("outer_optimizer", kind=lambda optimizer: is_null(optimizer) or optimizer == "sgd")
 
 
 class DiLoCo(Periodic):

@@ -1,0 +1,75 @@
+"""The options that choose a strategy, and the outages that it meets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import InstanceOf
+
+from farflung._util.choices import Named
+from farflung._util.declarations import BelongsTo, Config, Need, option
+from farflung._util.validation import (
+    Count,
+    CountOrZero,
+    Decay,
+    Rate,
+)
+from farflung.errors import BadInputError
+from farflung.strategies.catalog import STRATEGIES, default_optimizer, strategy_traits
+from farflung.strategies.core import Strategy
+
+OUTAGES = Need(
+    "survives_outages",
+    "needs fedavg, qsr, gossip, the DiLoCo family, or your own with survives_outages. Others cannot run with outages. "
+    "For an asynchronous strategy, put failures in the network file.",
+)
+
+
+def _refuse_class(strategy: object) -> None:
+    if isinstance(strategy, type):
+        raise BadInputError(f"strategy must be an instance, not a class. Write {strategy.__name__}().")
+
+
+def _own_optimizer(strategy: object) -> dict[str, Any]:
+    """The optimizer that is part of the method, as Muon is of MuLoCo."""
+    name = default_optimizer(strategy)
+    return {"optimizer": name} if name else {}
+
+
+def _update_rule(strategy: Any) -> object:
+    """Tells what a learning rate drives: the nodes' optimizer, or the strategy's own rule. None if that is unknown."""
+    name = strategy.get("name") if isinstance(strategy, Mapping) else strategy
+    if not isinstance(name, str | Strategy):
+        return None
+    try:
+        _, kind = STRATEGIES.find(name)
+    except BadInputError:  # Whoever makes the strategy names a bad one.
+        return None
+    return kind if getattr(kind, "own_update", False) else "optimizer"
+
+
+class StrategyConfig(Config):
+    """How the nodes communicate, and the rate of their optimizer or of the strategy's own update rule."""
+
+    strategy: Named | InstanceOf[Strategy] = option(
+        "diloco",
+        "how the nodes communicate",
+        catalog=STRATEGIES,
+        check=_refuse_class,
+        implies=strategy_traits,
+        also_sets=_own_optimizer,
+    )
+    lr: Rate | None = option(
+        None,
+        "the peak learning rate",
+        unset="the strategy's; 0.1 for sgd, 0.03 for adagrad",
+        belongs_to=[BelongsTo("strategy", kind=_update_rule)],
+    )
+
+
+class OutageConfig(Config):
+    """The rounds that simulated nodes miss."""
+
+    outage_probability: Decay | None = option(None, "the chance that a node misses a round", needs=[OUTAGES])
+    outages: dict[CountOrZero, list[Count]] | None = option(
+        None, "the rounds that nodes miss, by node id, such as {2: [3, 4]}", needs=[OUTAGES]
+    )
