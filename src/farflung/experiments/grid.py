@@ -134,12 +134,15 @@ def make_variants(typed: dict[str, Any], command: str) -> tuple[list[Variant], d
     written = dict(recipe.values)
     own = {key: value for key, value in (written | typed).items() if key in (*SEVERAL_RUNS, *SEARCH_KEYS)}
     refuse_keys_of_others(command, own)
-    stored, asked = _Request.of(written), _Request.of(typed)
-    for key in sorted(asked.grid.keys() & asked.options.keys() | asked.search.keys() & {*asked.options, *asked.grid}):
-        raise BadInputError(f"{key} is given both alone and as several values. Keep one of them.")
+    stored = _Request.of(written)
+    asked = _Request.of(typed)
+    repeated = (asked.grid.keys() & asked.options.keys()) | (asked.search.keys() & {*asked.options, *asked.grid})
+    if repeated:
+        raise BadInputError(f"{min(repeated)} is given both alone and as several values. Keep one of them.")
     entries = _entries(asked, stored, command)
+    with_the_recipes = [*entries, *stored.entries, *_lone_entry(stored)]
     _require_takers(asked.given, entries)
-    _require_takers(stored.given, with_the_recipes := [*entries, *stored.entries, *_lone_entry(stored)])
+    _require_takers(stored.given, with_the_recipes)
     grid = {key: values for key, values in stored.grid.items() if key not in asked.given} | asked.grid
     if len(entries) * math.prod(map(len, grid.values())) > MOST_RUNS:
         raise BadInputError(f"The strategies, grid and seeds make more than {MOST_RUNS:,} runs. Compare fewer.")
@@ -148,26 +151,29 @@ def make_variants(typed: dict[str, Any], command: str) -> tuple[list[Variant], d
     alone = checked("alone", own.get("alone", False), bool)
     baselines = _baselines(entries, stored.given | asked.given) if alone else []
 
-    variants, labels = dict[tuple[str, str | None], Variant](), _Labels()
+    variants: dict[tuple[str, str | None], Variant] = {}
+    labels = _Labels()
     for entry, values in itertools.product([*entries, *baselines], itertools.product(*grid.values())):
-        point, is_alone = zip(grid, values, strict=True), isinstance(entry, _Alone)
-        apart = entry | _applying({key: value for key, value in point if key not in entry}, entry, entries)
-        label, seed = labels.of(apart, ALONE if is_alone else None), apart.get("seed")
-        if (label, seed) not in variants:
-            axes = {
-                key: search[key]
-                for key in search
-                if key not in apart and _is_searched(key, search[key], entry, entries)
-            }
-            ours = _applying(asked.options, entry, entries)
-            ours |= {key: first_value(axis) for key, axis in axes.items()} | apart
-            from_recipe = _applying(stored.options, entry, with_the_recipes)
-            settings = merged(ours, Recipe(from_recipe, recipe.name))
-            settings = for_one_node(settings) if is_alone else settings
-            shared = [key for key in settings if key.startswith("strategy.") and key not in entry]
-            options = options_from(settings)
-            variants[label, seed] = Variant(label, seed, settings, options, [*apart], axes, is_alone, shared)
-            make_strategy(options.strategy)
+        is_alone = isinstance(entry, _Alone)
+        point = {key: value for key, value in zip(grid, values, strict=True) if key not in entry}
+        apart = entry | _applying(point, entry, entries)
+        label = labels.of(apart, ALONE if is_alone else None)
+        seed = apart.get("seed")
+        if (label, seed) in variants:
+            continue
+        axes = {
+            key: axis for key, axis in search.items() if key not in apart and _is_searched(key, axis, entry, entries)
+        }
+        ours = _applying(asked.options, entry, entries)
+        ours |= {key: first_value(axis) for key, axis in axes.items()} | apart
+        from_recipe = _applying(stored.options, entry, with_the_recipes)
+        settings = merged(ours, Recipe(from_recipe, recipe.name))
+        if is_alone:
+            settings = for_one_node(settings)
+        shared = [key for key in settings if key.startswith("strategy.") and key not in entry]
+        options = options_from(settings)
+        make_strategy(options.strategy)  # A bad one is refused before any run starts.
+        variants[label, seed] = Variant(label, seed, settings, options, [*apart], axes, is_alone, shared)
     return list(variants.values()), own
 
 
