@@ -145,7 +145,7 @@ def test_the_outer_rate_belongs_to_the_default_sgd_or_to_the_others(before, type
 
 
 NEW_OPTION = {
-    "monitoring/config.py": (
+    "config/monitoring.py": (
         "    log_nodes: bool =",
         '    greeting: Path | None = resumable(None, "a file to write", needs=[WANDB])\n',
     ),
@@ -175,7 +175,7 @@ def test_a_new_option_takes_only_its_declaration_and_its_use(workdir):
     for name, (place, line) in NEW_OPTION.items():
         assert place in (package / name).read_text()
         (package / name).write_text((package / name).read_text().replace(place, line + place, 1))
-    declarations = package / "monitoring" / "config.py"
+    declarations = package / "config" / "monitoring.py"
     declarations.write_text("from pathlib import Path\n" + declarations.read_text())
     environment = os.environ | {"PYTHONPATH": str(package.parent)}
     done = subprocess.run([sys.executable, "-c", USING_IT], env=environment, capture_output=True, text=True)

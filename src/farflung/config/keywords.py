@@ -48,7 +48,7 @@ class _Source(str):
 
 
 def keyword_type(option: Option) -> str:
-    """The source text of the type that the option's keyword takes. It has no bounds, and any sequence is a list."""
+    """The source text of the type that the option's keyword takes. It leaves out the bounds."""
     alternatives = _alternatives(option.annotation)
     if option.also_takes:
         alternatives += _alternatives(option.also_takes)

@@ -1,4 +1,7 @@
-"""All the options of a run, assembled from the configs that lie beside the components."""
+"""All the options of a run, assembled from the configs that lie beside the components.
+
+The configs of `training`, `monitoring` and `runfolder` lie in this package, since those packages import it.
+"""
 
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -6,17 +9,17 @@ from farflung._util.choices import describe
 from farflung._util.declarations import Config, Option
 from farflung._util.validation import MOST_PROCESSES
 from farflung.comm.config import LiveConfig, TransportConfig
+from farflung.config.folder import CheckpointConfig, FolderConfig
+from farflung.config.length import LengthConfig
+from farflung.config.monitoring import ConsensusConfig, LoggingConfig, ValidationConfig
 from farflung.data.config import MOST_NODES, BatchConfig, DataConfig, ImageConfig
 from farflung.engine.config import EngineConfig, LossConfig, LossScaleConfig
 from farflung.errors import BadInputError, suggestion
 from farflung.models.config import ModelConfig
-from farflung.monitoring.config import ConsensusConfig, LoggingConfig, ValidationConfig
 from farflung.network.config import NetworkConfig
 from farflung.optim.config import OptimizerConfig, ScheduleConfig
-from farflung.runfolder.config import CheckpointConfig, FolderConfig
 from farflung.sharding.config import ShardingConfig
 from farflung.strategies.config import OutageConfig, StrategyConfig
-from farflung.training.config import LengthConfig
 
 __all__ = ["FLAGS", "MOST_NODES", "MOST_PROCESSES", "OPTIONS", "Options"]
 

@@ -48,7 +48,7 @@ def _facts_of(data: object) -> dict[str, Any]:
     return data_traits(name) | {"data_is_a_path": DATA.path_in(name) is not None}
 
 
-def _spelling(data: object) -> str | None:
+def _name_of(data: object) -> str | None:
     """The name of the data, without its options."""
     name = data.get("name") if isinstance(data, Mapping) else data
     return None if name is None else str(name).lower()
@@ -80,7 +80,7 @@ class DataConfig(Config):
         unset="download them to a cache",
         metavar="PATH",
         needs=[NAMED_DATA, NO_PATH],
-        belongs_to=[BelongsTo("data", kind=_spelling)],
+        belongs_to=[BelongsTo("data", kind=_name_of)],
     )
     train_data: Any = per_host(
         None,
