@@ -19,7 +19,7 @@ from farflung.config.options import Options
 from farflung.launch.workers import Workers
 from farflung.monitoring.display import Display
 from farflung.monitoring.observer import Observer
-from farflung.planning.memory import check_device_memory, check_host_memory
+from farflung.planning.memory import check_device_memory, job_that_fits
 from farflung.runfolder.traffic import TrafficRecord
 from farflung.training.agreement import require_run_on_all_hosts
 from farflung.training.async_live_trainer import AsyncLiveTrainer
@@ -51,15 +51,15 @@ def run_to_end(
     watch: Callable[[dict[str, Any]], None] | None = None,
 ) -> FinishedRun:
     """With `workers`, the run uses those processes and does not start its own. `watch` gets each row of its metrics."""
-    display = Display(options, launch := current_launch(), brief, watch)
+    launch = current_launch()
+    display = Display(options, launch, brief, watch)
     options = options.replace(callback=None)  # It stays here, in the user's process.
     with preserved_globals(), torch.inference_mode(False), display:
         if launch:
             job, outcome = _run_under_torchrun(options, started, launch, display)
         else:
-            job = Job(options, started)
+            job = job_that_fits(options, started)
             processes = job.layout.processes
-            check_host_memory(job, len(job.layout.held or range(job.num_nodes)) * job.layout.devices, processes)
             if processes == 1:
                 outcome = run_here(job, LocalTransport(), display)
             else:
@@ -103,8 +103,6 @@ def _trainer_for(job: Job) -> type[Trainer]:
 def _run_under_torchrun(options: Options, started: float, launch: Launch, observer: Observer) -> tuple[Job, Outcome]:
     transport = join(launch, options.timeout)
     require_run_on_all_hosts(transport, options.out if options.resume else None)
-    job = on_all_ranks(transport, lambda: Job(options, started, launch))
+    job = on_all_ranks(transport, lambda: job_that_fits(options, started, launch))
     require_same_job(job, transport)
-    held = len(job.layout.nodes_of(launch.rank))
-    on_all_ranks(transport, lambda: check_host_memory(job, held * launch.local_size, launch.local_size))
     return job, run_here(job, transport, observer, launch)

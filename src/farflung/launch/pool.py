@@ -13,14 +13,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from farflung._util._compat import has_global_hooks
+from farflung._util.free_memory import memory_shared_by
 from farflung._util.process import Child, Interrupts, connect_to_parent
-from farflung._util.randomness import CPU
 from farflung._util.threads import operation_threads
 from farflung.errors import Interrupted, first_line
 from farflung.launch import pickling
 from farflung.launch.workers import receive, send
-from farflung.planning.memory import BYTES_PER_PROCESS
-from farflung.training.room import available_memory, memory_shared_by
+from farflung.planning.memory import processes_that_fit
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -53,7 +52,7 @@ def side_by_side(
         except Exception as error:
             problem = f"they cannot be sent to other processes ({first_line(error)})"
         else:
-            count = min(count, 1 + available_memory(CPU) // 2 // (BYTES_PER_PROCESS + 2 * len(payload)))
+            count = min(count, 1 + processes_that_fit(len(payload)))
             with contextlib.closing(_Pool(function, items, count).answers(payload)) as answers:
                 del payload
                 for answer in answers:

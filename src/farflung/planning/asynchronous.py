@@ -5,6 +5,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from farflung.models.meta import META, MetaMode
@@ -16,31 +17,31 @@ from farflung.network.simulation import Simulation
 from farflung.network.timeline import Timeline
 from farflung.nodes.layout import FlatLayout
 from farflung.strategies.asynchronous import AsyncStrategy, coding_of, protocol_of
+from farflung.strategies.parts.updates import Coding
 
 _MOST_NODE_STEPS, _LEAST_NODES, _LEAST_ROUNDS = 50_000, 8, 10
 
 
-class AsyncCost(NamedTuple):
-    """`clock` covers the first steps of a large run, and the bytes are those of one node in one step.
+class Cost(NamedTuple):
+    """A run's time and bytes. `clock` may cover only the first steps, and the bytes are one node's in one step.
 
     `synced` is the share of those steps that lies before the last arrival.
     """
 
     clock: Clock
     bytes_per_step: float
-    state_bytes: int
     least_bandwidth: float | None
     synced: float
 
 
 def asynchronous_cost(
     strategy: AsyncStrategy, model: nn.Module, network: Network, steps: int, step_seconds: float, seed: int, goal: float
-) -> AsyncCost:
+) -> Cost:
     """Of a large run, a sample of the nodes takes the first rounds, on their share of the server's link."""
-    layout, everyone = FlatLayout(model), len(network.sites)
-    with MetaMode():
-        coding = coding_of(strategy, layout, next(model.parameters()).new_empty(0, dtype=layout.dtype, device=META))
-    sizes, protocol = coding.sizes, protocol_of(strategy, everyone, coding)
+    everyone = len(network.sites)
+    coding = _coding(strategy, model)
+    sizes = coding.sizes
+    protocol = protocol_of(strategy, everyone, coding)
     least = _least_bandwidth(protocol, sizes, network, step_seconds, goal) if everyone > 1 else 0.0
     if everyone * steps > _MOST_NODE_STEPS:
         steps = min(steps, protocol.h * max(_LEAST_ROUNDS, _MOST_NODE_STEPS // (everyone * protocol.h)))
@@ -57,8 +58,18 @@ def asynchronous_cost(
     clock, sent = timeline.clock(steps), sum(sizes.updates[fragment] * times for fragment, times in arrivals.items())
     assert clock
     clock = dataclasses.replace(clock, peak_rate=clock.peak_rate * everyone / count)
-    state = sum(sizes.replies) * (2 if coding.codec else 1) + max(sizes.replies)
-    return AsyncCost(clock, sent / count / steps * (everyone > 1), state, least, last / steps)
+    return Cost(clock, sent / count / steps * (everyone > 1), least, last / steps)
+
+
+def largest_reply(strategy: AsyncStrategy, model: nn.Module) -> int:
+    """Gives the most bytes that the server sends a node at once."""
+    return max(_coding(strategy, model).sizes.replies)
+
+
+def _coding(strategy: AsyncStrategy, model: nn.Module) -> Coding:
+    layout = FlatLayout(model)
+    with MetaMode():
+        return coding_of(strategy, layout, torch.empty(0, dtype=layout.dtype, device=META))
 
 
 def _least_bandwidth(

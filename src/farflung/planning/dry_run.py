@@ -1,9 +1,10 @@
 """Runs a strategy's own stages on weights without values, to learn what a run would send and keep."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,90 +19,145 @@ from farflung.comm.comm import Comm
 from farflung.comm.ledger import Events, Traffic, Wait, collectives_in
 from farflung.comm.transport import LocalTransport
 from farflung.errors import BadInputError, FarflungError, first_line
-from farflung.models.meta import META, MetaMode, emptied
+from farflung.models.meta import META, MetaMode
 from farflung.nodes.consensus import Consensus
-from farflung.nodes.modules import replicate
 from farflung.nodes.nodes import Nodes
 from farflung.optim.factory import OptimizerFactory
-from farflung.strategies.cohorts import Cohorts, sampling_of
+from farflung.strategies.cohorts import Cohorts, Sampling, sampling_of
 from farflung.strategies.core import Context, RunSettings, Stage, Strategy
 from farflung.strategies.pipeline import Pipeline
+from farflung.training.length import RunLength
+
+_STEPS_OF_A_ROUND = 16  # For a strategy that states none.
+
+
+@dataclasses.dataclass(frozen=True)
+class StageBytes:
+    """The state that the stages declare, and `inbox`, the most that one collective brings a node."""
+
+    per_node: int
+    shared: int
+    inbox: int
 
 
 @dataclasses.dataclass(frozen=True)
 class DryRun:
-    """`state_bytes` is what the stages keep on one node, and `inbox_bytes` the most that one collective brings it."""
+    """What one node sends in each step. `stage_bytes` is taken after the first two rounds, however long the run is."""
 
     traffic: Traffic
     bytes_per_node: float
-    state_bytes: int
-    inbox_bytes: int
+    stage_bytes: StageBytes
 
 
-def dry_run(
-    strategy: Strategy,
-    model: nn.Module,
-    num_nodes: int,
-    plan: RunSettings,
-    optimizer: OptimizerFactory | None,
-    rates: list[float],
-) -> DryRun:
-    """`model` has no values, and `rates` has the learning rate of each step."""
-    threads, traffic, alike = Threads(), {}, dict[Events, Events]()
-    comm = _FirstNodes(num_nodes, threads, 1)
-    nodes = copy.copy(_nodes(model, strategy.identical))
-    ctx = _Context(nodes, comm, threads, plan, optimizer.for_names(nodes.layout.names) if optimizer else None)
-    try:
-        with MetaMode():
-            pipeline = _Pipeline(strategy, ctx)
-            own_state = pipeline.export_stages(0)
-            sampling = sampling_of(strategy, num_nodes, plan.seed)
+def sampling_for(strategy: Strategy, num_nodes: int, seed: int) -> Sampling | None:
+    """Gives how the strategy samples its clients, if it does."""
+    return sampling_of(strategy, num_nodes, seed)
+
+
+@dataclasses.dataclass(frozen=True)
+class DryStages:
+    """A strategy's stages on a `model` without values. A run of them raises BadInputError if they read values."""
+
+    strategy: Strategy
+    model: nn.Module
+    num_nodes: int
+    settings: RunSettings
+    optimizer: OptimizerFactory | None
+    length: RunLength
+    lr: float
+
+    @property
+    def first_steps(self) -> int:
+        """The steps of two rounds and the start of a third, by when the stages have made all of their state."""
+        h = getattr(self.strategy, "h", None)
+        return min(self.length.max_steps, 2 * (h if isinstance(h, int) else _STEPS_OF_A_ROUND) + 2)
+
+    def run(self, steps: int) -> DryRun:
+        """Takes so many steps as the first node, with all others elsewhere."""
+        traffic = {}
+        distinct: dict[Events, Events] = {}
+        threads = Threads()
+        comm = _FirstNodes(self.num_nodes, threads, 1)
+        nodes = copy.copy(_nodes(self.model, self.strategy.identical))
+        sampling = sampling_for(self.strategy, self.num_nodes, self.settings.seed)
+        with self._without_values():
+            pipeline = self._pipeline(nodes, comm, threads)
+            per_node = tensor_bytes(pipeline.export_stages(0))
+            shared = tensor_bytes(pipeline.export_shared()["stages"])
+            inbox = 0
             cohorts = Cohorts(sampling, pipeline, range(1)) if sampling else None
-            for step, rate in enumerate(rates, 1):
+            measured_step = min(steps, self.first_steps)
+            for step in range(1, steps + 1):
                 if cohorts and cohorts.changes_at(step):
                     cohorts.seat(step)
-                if events := pipeline.run(step, rate):
-                    traffic[step] = alike.setdefault(events, events)
-            state = [own_state if cohorts else pipeline.export_stages(0), pipeline.export_shared()["stages"]]
-    except FarflungError:
-        raise
-    except (RuntimeError, TypeError) as error:
-        if "meta" not in str(error).lower() and not isinstance(error, NotImplementedError):
+                events = pipeline.run(step, self._rate(step))
+                if events:
+                    traffic[step] = distinct.setdefault(events, events)
+                if step == measured_step:
+                    shared = tensor_bytes(pipeline.export_shared()["stages"])
+                    inbox = self._inbox(distinct)
+                    if not cohorts:  # A client that is not sampled has no row to look at.
+                        per_node = tensor_bytes(pipeline.export_stages(0))
+        return DryRun(traffic, comm.ledger.per_node(), StageBytes(per_node, shared, inbox))
+
+    def metered(self, held: int, everyone: int) -> tuple[int, int]:
+        """Counts the bytes of `held` of all the nodes, without optimizer state, through the first rounds and a mean.
+
+        Returns:
+            The most that they keep between steps, and their peak.
+        """
+        threads = Threads()
+        comm = _FirstNodes(everyone, threads, held) if held < everyone else Comm(held, LocalTransport(), threads)
+        kept = 0
+        with self._without_values(), Meter() as meter:
+            nodes = Nodes(self.model, range(held), self.strategy.identical)
+            pipeline = self._pipeline(nodes, comm, threads)
+            for step in range(1, self.first_steps + 1):
+                pipeline.run(step, self._rate(step))
+                kept = max(kept, meter.live)
+            Consensus(nodes, comm, borrow=True).load_weights()
+        return kept, meter.peak
+
+    def _rate(self, step: int) -> float:
+        return self.lr * self.length.schedule(step - 1)
+
+    def _inbox(self, steps: Iterable[Events]) -> int:
+        # A ring adds up what arrives, piece by piece.
+        sizes = [sent.total for sent in collectives_in(steps) if sent.operation != "ring"]
+        return max(sizes, default=0) // self.num_nodes
+
+    def _pipeline(self, nodes: Nodes, comm: Comm, threads: Threads) -> Pipeline:
+        make_optimizer = self.optimizer.for_names(nodes.layout.names) if self.optimizer else None
+        ctx = _Context(nodes, comm, threads, self.settings, make_optimizer)
+        return _Pipeline(_private_copy(self.strategy), ctx)
+
+    @contextlib.contextmanager
+    def _without_values(self) -> Iterator[None]:
+        try:
+            with MetaMode():
+                yield
+        except FarflungError:
             raise
-        raise BadInputError(
-            f"{type(strategy).__name__} reads the values of weights or gradients, which a plan does not have "
-            f"({first_line(error)[:120]}). Train it for a few steps, and price that run with farflung report."
-        ) from None
-    inbox = max((sent.total // num_nodes for sent in collectives_in(alike) if sent.operation != "ring"), default=0)
-    return DryRun(traffic, comm.ledger.per_node(), tensor_bytes(state), inbox)
+        except (RuntimeError, TypeError) as error:
+            if "meta" not in str(error).lower() and not isinstance(error, NotImplementedError):
+                raise
+            raise BadInputError(
+                f"{type(self.strategy).__name__} reads the values of weights or gradients, which a plan does not have "
+                f"({first_line(error)[:120]}). Train it for a few steps, and price that run with farflung report."
+            ) from None
 
 
-def stage_memory(
-    strategy: Strategy,
-    model: nn.Module,
-    held: int,
-    num_nodes: int,
-    plan: RunSettings,
-    optimizer: OptimizerFactory | None,
-    rates: list[float],
-) -> tuple[int, int]:
-    """The bytes that `held` nodes keep, without their optimizers' state, and their peak in the strategy or a mean."""
-    threads, model = Threads(), emptied(replicate(model))
-    comm = _FirstNodes(num_nodes, threads, held) if held < num_nodes else Comm(held, LocalTransport(), threads)
-    with MetaMode(), Meter() as meter:
-        nodes = Nodes(model, range(held), strategy.identical)
-        ctx = _Context(nodes, comm, threads, plan, optimizer.for_names(nodes.layout.names) if optimizer else None)
-        pipeline, kept = _Pipeline(strategy, ctx), 0
-        for step, rate in enumerate(rates, 1):
-            pipeline.run(step, rate)
-            kept = max(kept, meter.live)
-        Consensus(nodes, comm, borrow=True).load_weights()
-    return kept, meter.peak
+def _private_copy(strategy: Strategy) -> Strategy:
+    """Copies the strategy, so that what its stages note on it in a dry run does not reach the real run."""
+    try:
+        return copy.deepcopy(strategy)
+    except (TypeError, RuntimeError):  # It holds something like an open file.
+        return copy.copy(strategy)
 
 
 @functools.lru_cache(maxsize=2)
 def _nodes(model: nn.Module, identical: bool) -> Nodes:
-    """With no values to change, they serve one strategy after another."""
+    """Makes one node of the model. With no values to change, it serves one strategy after another."""
     with MetaMode():
         return Nodes(model, range(1), identical, adopt=True)
 
@@ -143,7 +199,8 @@ class _Pipeline(Pipeline):
         self._sent: dict[tuple[int, Hashable], list[Any]] = {}
 
     def _run_stage(self, stage: Stage | Callable[[Context], None]) -> None:
-        ledger, key = self.ctx.comm.ledger, stage.traffic_key(self.ctx) if isinstance(stage, Stage) else None
+        ledger = self.ctx.comm.ledger
+        key = stage.traffic_key(self.ctx) if isinstance(stage, Stage) else None
         if (id(stage), key) in self._sent:
             for sent in self._sent[id(stage), key]:
                 ledger.record_collective(sent)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ from farflung.monitoring.diagnostics import Diagnostics
 from farflung.nodes.modules import replicate
 from farflung.nodes.nodes import Nodes
 from farflung.strategies.core import Context, RunSettings
-from farflung.training.engines import allowed_paths, loss_on_device, make_engine
+from farflung.training.engines import loss_on_device, make_engine
 from farflung.training.job import Job
 
 
@@ -43,47 +44,69 @@ class _SameBatch:
 
 
 class Rehearsal:
-    """Each figure is in bytes, beyond the nodes' weights and gradients. Samples of an iterable are not read."""
+    """Measures a job on a real device. Each figure is in bytes, beyond the nodes' weights and gradients.
+
+    Samples of an iterable are not read, so its passes count as nothing.
+    """
 
     def __init__(self, job: Job, device: torch.device, held: int) -> None:
-        self._job, self._options, self._device, self._held = job, job.options.replace(compile=False), device, held
+        self._job = job
+        self._options = job.options.replace(compile=False)
+        self._device = device
+        self._held = held
         self._batcher = Batcher(device, job.dtypes[0], job.options.collate, other_dtypes=job.dtypes)
         self._shard = job.datasets.train[0] if isinstance(job.datasets.train, list) else None
         self._model = job.model if device.type == "cpu" else replicate(job.model, device)
         self._samples = min(job.options.samples_per_pass, len(self._shard or ()))
 
+    @functools.cached_property
     def one_pass(self) -> int:
+        """The peak of one node's forward and backward pass."""
         engine = make_engine(self._options, self._nodes(1), Threads(), self._batcher, frozenset())
         return self._grown(self._samples, lambda batches: engine.run(batches, 1))
 
-    def step(self) -> int:
-        """The most that the engine takes, when it checks its fast paths against the loop."""
-        single, nodes = self.one_pass(), self._nodes(min(2, self._held))
-        paths, row = allowed_paths(self._job.options, self._device), nodes.grads[0].nbytes
-        loss = loss_on_device(self._options, nodes)
-        batched = BatchedExecutor(NodePass(nodes, loss, 0, None), Threads(), 2)
-        group = group_on_a_device(nodes, single, self._held) if "batched" in paths else 1
-        pair = self._grown(self._samples, lambda batches: batched.run(range(2), batches, 1)) if group > 1 else 0
-        # The check holds two nodes' gradients, and meanwhile one's weights and their shake.
-        return max(single + (len(nodes) + 2) * row, pair * group // 2 + 2 * row, 6 * row) if paths else single
+    def batched_pass(self, nodes: int) -> int:
+        """Gives the peak of a pass that takes as many of these nodes at once as the engine would."""
+        group = min(nodes, self._largest_group)
+        return self._pair * group // 2 if group > 1 else 0
 
+    @functools.cached_property
+    def _largest_group(self) -> int:
+        one_pass = self.one_pass
+        return group_on_a_device(self._nodes(1), one_pass, self._held)
+
+    @functools.cached_property
+    def _pair(self) -> int:
+        nodes = self._nodes(2)
+        batched = BatchedExecutor(NodePass(nodes, loss_on_device(self._options, nodes), 0, None), Threads(), 2)
+        return self._grown(self._samples, lambda batches: batched.run(range(2), batches, 1))
+
+    @functools.cached_property
     def evaluation(self) -> int:
-        options, nodes = self._options, self._nodes(1)
-        model, loss, outputs = nodes.modules[0].eval(), loss_on_device(options, nodes), list[Any]()
+        """The peak of scoring one batch of held-out data."""
+        held_out = [each for each in (self._job.datasets.val, self._job.datasets.test) if each]
+        if not held_out:
+            return 0
+        nodes = self._nodes(1)
+        model = nodes.modules[0].eval()
+        loss = loss_on_device(self._options, nodes)
+        outputs: list[Any] = []
         model.register_forward_hook(lambda *call: outputs.append(call[-1]))
 
         @torch.no_grad()
         def evaluate(batches: _SameBatch) -> None:
             batch, samples = batches.parts(0)[0]
             score(loss, model, batch, samples)
-            if answers := scores_and_labels(outputs.pop(), batch, False):
+            answers = scores_and_labels(outputs.pop(), batch, False)
+            if answers:
                 right_answers(*answers, set(), torch.inf)
 
-        held_out = [each for each in (self._job.datasets.val, self._job.datasets.test) if each]
-        size = options.val_batch_size or 4 * options.samples_per_pass
-        return self._grown(max(min(size, each.longest() or size) for each in held_out), evaluate) if held_out else 0
+        size = self._options.val_batch_size or 4 * self._options.samples_per_pass
+        return self._grown(max(min(size, each.longest() or size) for each in held_out), evaluate)
 
+    @functools.cached_property
     def diagnostics(self) -> int:
+        """The peak of measuring how far the nodes and their gradients differ."""
         nodes = self._nodes(min(2, self._held))
         diagnostics = Diagnostics(nodes, Comm(len(nodes), LocalTransport(), Threads()), False)
         with Meter() as meter:
@@ -91,29 +114,35 @@ class Rehearsal:
             diagnostics.measure()
         return meter.peak
 
-    def optimizer(self) -> tuple[int, int]:
-        """One node's state, and the scratch memory of a step."""
-        factory, nodes = self._job.optimizer, self._nodes(1)
-        if factory is None:
-            return 0, 0
-        make, threads = factory.for_names(nodes.layout.names), Threads()
+    def optimizer_scratch(self, nodes: int) -> int:
+        """Gives the most that a step of these nodes' optimizers takes beside their state."""
+        scratch, most_together = self._optimizer_step
+        return scratch * min(nodes, most_together)
+
+    @functools.cached_property
+    def _optimizer_step(self) -> tuple[int, int]:
+        """The scratch of one node's step, and how many nodes take their steps in one call."""
+        if self._job.optimizer is None:
+            return 0, 1
+        nodes = self._nodes(1)
+        threads = Threads()
+        make = self._job.optimizer.for_names(nodes.layout.names)
         ctx = Context(nodes, Comm(1, LocalTransport(), threads), threads, RunSettings(), make)
         nodes.grads.fill_(1)
         for group in ctx.optimizers.first.param_groups:
             if "start_preconditioning_step" in group:  # That step takes the most.
                 group["start_preconditioning_step"] = 1
-        with Meter() as meter, warnings.catch_warnings(action="ignore"):
+        with Meter() as meter:
             ctx.apply_optimizer()
             ctx.apply_optimizer()
-        together = min(self._held, max(1, numbers_at_once(nodes.params, 0) // nodes.layout.size))
-        state = tensor_bytes(ctx.optimizers.state(0))
-        return state, max(0, meter.peak - state) * (together if ctx.optimizers.is_shared else 1)
+        together = numbers_at_once(nodes.params, 0) // nodes.layout.size if ctx.optimizers.is_shared else 1
+        return max(0, meter.peak - tensor_bytes(ctx.optimizers.state(0))), max(1, together)
 
     def _nodes(self, count: int) -> Nodes:
         return Nodes(self._model, range(count), identical=False)
 
     def _grown(self, samples: int, run: Callable[[_SameBatch], object]) -> int:
-        """The peak for so many samples. It may lie at another operator than for a few, so each is scaled up."""
+        """Gives the peak for so many samples. It may lie at another operator than for a few, so each is scaled up."""
         series = []
         for count in (2, 2, 3) if self._shard and samples else ():  # The first pass takes other ways than later ones.
             meter = Meter()

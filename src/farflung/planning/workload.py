@@ -1,17 +1,22 @@
-"""What a plan is made for: a model without values, and the sizes of the data's shards."""
+"""What an estimate is made for: a model without values, and the sizes of the data's shards."""
 
+import contextlib
 import dataclasses
+import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from farflung._util.choices import Choice
 from farflung._util.threads import split_evenly
 from farflung.config.options import Options
 from farflung.data.base.source import Needs
+from farflung.data.catalog import DATA, DEFAULT_DATA
+from farflung.data.text.files import visible_files
 from farflung.data.text.tokenizing import load_tokenizer, tokenizer_name
 from farflung.data.text.windows import context_for
 from farflung.errors import BadInputError
@@ -19,11 +24,17 @@ from farflung.models.catalog import MODELS, is_for_text, needs_of, without_weigh
 from farflung.models.lora import with_adapters
 from farflung.models.meta import META, build_on_meta, emptied
 from farflung.nodes.modules import replicate
+from farflung.runfolder.weights import holds_adapters
 from farflung.training.casting import cast
 from farflung.training.datasets import Datasets
 from farflung.training.default_optimizer import steps_for_muon
 from farflung.training.initial_model import check_weights, checked_module, sizes_for
+from farflung.training.saved_adapters import lora_for
+from farflung.training.saved_inputs import first_weights_source
 
+_LITTLE_DATA = 4_000_000  # Bytes that are read, or even tokenized, in a few seconds.
+_BYTES_PER_FILE = 4_000  # Opening a file costs as much as reading so many.
+_LIBRARY_SIDE = 224  # A library's model that states no size has the same weights for any.
 MOST_PARAMETERS = 10**13
 _SCALES = {"": 1, "k": 1e3, "thousand": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "bn": 1e9, "billion": 1e9, "g": 1e9}
 _SCALES |= {"t": 1e12, "trillion": 1e12}
@@ -51,13 +62,16 @@ def parse_parameters(text: str) -> int:
 
 
 def make_workload(options: Options, num_nodes: int, parameters: int | None) -> Workload:
-    choice = MODELS.choose(options.model) if isinstance(options.model, str | Mapping) and not parameters else None
-    for_text, shard_sizes, sizes = bool(choice and is_for_text(choice)), None, {}
+    """Gives the workload of a plan, for the options' model or for a transformer of so many `parameters`."""
+    choice = None if parameters else _named_model(options)
+    for_text = bool(choice and is_for_text(choice))
+    shard_sizes = None
     # The default data is images. A text model is planned without it.
     if not vars(options).keys() & {"data", "train_data"} and (for_text or (parameters and options.max_tokens)):
         vocabulary = 256 if options.tokenizer is None else len(load_tokenizer(tokenizer_name(options.tokenizer)))
         length = context_for(needs_of(choice) if choice else Needs(), None)
-        sizes, tokens_per_sample = {"vocab_size": vocabulary, "context_length": length}, length - 1.0
+        sizes = {"vocab_size": vocabulary, "context_length": length}
+        tokens_per_sample = length - 1.0
     else:
         datasets, shard_sizes = _data(options, num_nodes, needs_of(choice) if choice else Needs())
         sizes = datasets.model_sizes(for_text) if choice and {*MODELS.supplied} & choice.parameter_names else {}
@@ -79,6 +93,83 @@ def make_workload(options: Options, num_nodes: int, parameters: int | None) -> W
     name = choice.name if choice else "a transformer" if parameters else "a model"
     for_muon = math.inf if parameters else steps_for_muon(model, choice, options, on_text=for_text)
     return Workload(name, model, shard_sizes, tokens_per_sample, for_muon)
+
+
+def workload_of(outline: nn.Module, options: Options, datasets: Datasets | None) -> Workload:
+    """Gives the workload of a run that is about to build this model, which gets its adapters and its type here.
+
+    Without `datasets`, the run is taken to have the default optimizer that keeps less, if it may have.
+    """
+    source = first_weights_source(options)
+    lora = options.lora
+    if source and holds_adapters(source) and not options.replay:
+        lora = lora_for(outline, lora, source)
+    model = emptied(build_on_meta(lambda: with_adapters(outline, lora)[0])) if lora else outline
+    if options.dtype:
+        cast(model, getattr(torch, options.dtype))
+    check_weights(model)
+    choice = _named_model(options)
+    name = choice.name if choice else "a model"
+    if datasets is None:
+        return Workload(name, model, None, None, steps_for_muon(model, choice, options, on_text=True))
+    tokens_per_sample = datasets.tokens_per_sample() if options.max_tokens else None
+    for_muon = steps_for_muon(model, choice, options, on_text=datasets.text is not None)
+    return Workload(name, model, datasets.shard_sizes, tokens_per_sample, for_muon)
+
+
+def reads_much_data(options: Options) -> bool:
+    """Tells whether opening the run's data may take longer than sizing its model would."""
+    if options.train_data is not None:
+        return False
+    try:
+        name = DATA.as_name(options.data)
+        name = name["name"] if isinstance(name, Mapping) else name
+        found = DATA.path_in(name) or options.data_dir
+        if found is None:
+            return DATA.find(str(name))[0] not in (DEFAULT_DATA, "fake")
+    except (BadInputError, KeyError):  # The job explains a bad name.
+        return False
+    total = 0
+    for path in found if isinstance(found, list) else [found]:
+        if not path.exists():  # It is a pattern.
+            return True
+        for file in visible_files(path) if path.is_dir() else [path]:
+            with contextlib.suppress(OSError):
+                total += max(file.stat().st_size, _BYTES_PER_FILE)
+            if total > _LITTLE_DATA:
+                return True
+    return False
+
+
+def smallest_outline(options: Options) -> nn.Module | None:
+    """Gives the model without values, in the smallest sizes that any data could give it.
+
+    It is None for a model that the user's function builds, since only the run may call that.
+    """
+    if isinstance(options.model, nn.Module):
+        try:
+            return emptied(replicate(checked_module(options.model)))
+        except Exception:  # The job explains why it cannot be copied.
+            return None
+    choice = _named_model(options)
+    if choice is None or not getattr(choice.target, "func", choice.target).__module__.startswith("farflung.models."):
+        return None
+    build = without_weights(choice)
+    if is_for_text(choice):
+        return emptied(build_on_meta(functools.partial(build, vocab_size=1, context_length=2)))
+    side = options.image_size or needs_of(choice).image_size
+    if side:
+        sides: Sequence[int] = [side]
+    else:
+        sides = range(1, 33) if choice.name in MODELS.entries else [_LIBRARY_SIDE]
+    for side in sides:
+        with contextlib.suppress(BadInputError):  # It needs larger images.
+            return emptied(build_on_meta(functools.partial(build, input_shape=(1, side, side), num_classes=1)))
+    return None
+
+
+def _named_model(options: Options) -> Choice | None:
+    return MODELS.choose(options.model) if isinstance(options.model, str | Mapping) else None
 
 
 def transformer_of(parameters: int) -> nn.Module:

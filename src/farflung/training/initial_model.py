@@ -1,10 +1,11 @@
 """The model that a run starts from: built or copied, checked, and given its first weights."""
 
 import contextlib
+import contextvars
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,14 +20,26 @@ from farflung.engine.default_loss import default_loss
 from farflung.errors import BadInputError
 from farflung.models.catalog import MODELS, is_for_text, without_weights
 from farflung.models.lora import with_adapters
-from farflung.models.meta import UnsizedError, build_if_small, build_on_meta
+from farflung.models.meta import UnsizedError, build_if_small, build_on_meta, emptied
 from farflung.nodes.modules import aliases_in, has_compiled_parts, replicate, trainable
 from farflung.runfolder.weights import holds_adapters, load_weights
 from farflung.training.casting import cast
 from farflung.training.datasets import Datasets
-from farflung.training.room import require_room_for
 from farflung.training.saved_adapters import lora_for
 from farflung.training.saved_inputs import first_weights_source
+
+OutlineCheck = Callable[[nn.Module, Options, Datasets], None]
+_OUTLINE_CHECK = contextvars.ContextVar[OutlineCheck | None]("outline check", default=None)
+
+
+@contextlib.contextmanager
+def outlines_checked_by(check: OutlineCheck) -> Iterator[None]:
+    """Inside it, `check` gets a large named model without values before the real one is built, and may refuse it."""
+    token = _OUTLINE_CHECK.set(check)
+    try:
+        yield
+    finally:
+        _OUTLINE_CHECK.reset(token)
 
 
 def initial_model(options: Options, choice: Choice | None, datasets: Datasets) -> tuple[nn.Module, dict[str, Any]]:
@@ -35,17 +48,21 @@ def initial_model(options: Options, choice: Choice | None, datasets: Datasets) -
     model: Any = options.model
     if choice:
         sizes = datasets.model_sizes(is_for_text(choice)) if {*MODELS.supplied} & choice.parameter_names else {}
-        model, description["model"] = _built_if_it_fits(choice, sizes, options), choice.describe()
+        model = _built_if_it_fits(choice, sizes, options, datasets)
+        description["model"] = choice.describe()
     elif not isinstance(model, nn.Module):
         sizes = sizes_for(model, options, datasets)
         seed_globals(options.seed, "first weights")
         model = call("The model function", model, **sizes)
-    if has_compiled_parts(model := checked_module(model)) and not options.compile:
+    model = checked_module(model)
+    if has_compiled_parts(model) and not options.compile:
         warnings.warn(
             "Each node needs its own copy of the model, and those are not compiled. To compile them, set compile=True.",
             stacklevel=2,
         )
-    for alias, parameter in aliases_in(model)[:1]:
+    aliases = aliases_in(model)
+    if aliases:
+        alias, parameter = aliases[0]
         raise BadInputError(
             f"{alias} shares its memory with the parameter {parameter}, but on the nodes it would not follow it. "
             "To tie them, use the parameter itself in both places. To keep a copy, use clone()."
@@ -97,13 +114,17 @@ def sizes_for(build: Any, options: Options, datasets: Datasets) -> dict[str, Any
     return {name: sizes[name] for name in wanted}
 
 
-def _built_if_it_fits(choice: Choice, sizes: dict[str, Any], options: Options) -> Any:
-    """A small model is just built. Once one proves large, it is sized without its values first."""
-    seed_globals(options.seed, "first weights")
-    if (model := build_if_small(lambda: choice(**sizes))) is not None:
-        return model
-    with contextlib.suppress(UnsizedError):
-        require_room_for(checked_module(build_on_meta(lambda: without_weights(choice)(**sizes))), options)
+def _built_if_it_fits(choice: Choice, sizes: dict[str, Any], options: Options, datasets: Datasets) -> Any:
+    """Builds the named model. As soon as it proves large, it is first built without values, and checked."""
+    check = _OUTLINE_CHECK.get()
+    if check:
+        seed_globals(options.seed, "first weights")
+        model = build_if_small(lambda: choice(**sizes))
+        if model is not None:
+            return model
+        with contextlib.suppress(UnsizedError):
+            outline = checked_module(build_on_meta(lambda: without_weights(choice)(**sizes)))
+            check(emptied(replicate(outline)), options, datasets)
     seed_globals(options.seed, "first weights")
     return choice(**sizes)
 
