@@ -98,6 +98,18 @@ def test_the_memory_estimate_lies_between_the_peak_and_a_quarter_more(case):
     emulated(scenario)
 
 
+def test_a_run_that_no_gpu_could_hold_is_refused_before_one_is_opened():
+    def scenario(gpus):
+        gpus.total = 10_000_000
+        with pytest.raises(
+            farflung.BadInputError, match=r"16 nodes need at least .* a cuda device of this machine has"
+        ):
+            farflung.train("mlp", device="cuda", num_nodes=32, processes=2, progress=False)
+        return gpus.opened
+
+    assert emulated(scenario) == set()
+
+
 def test_each_process_takes_its_own_gpu_and_nccl_follows_the_interface():
     def scenario(rank):
         gpus, os.environ["LOCAL_RANK"] = Gpus.install(), "0"  # As under two launchers on one host.

@@ -1,5 +1,7 @@
 """The memory check: when it refuses, what it advises, and that it agrees with `plan`."""
 
+import dataclasses
+import random
 import re
 import types
 from pathlib import Path
@@ -105,18 +107,17 @@ def test_the_advised_micro_batch_fits(free):
 
 
 class Noisy(farflung.Strategy):
-    """It draws from the global generator, keeps a tensor on itself and reads values."""
+    """It draws from the global generator, remembers its draws and reads values."""
 
-    offset = None
+    draws: list = dataclasses.field(default_factory=list)
 
     def stages(self):
         return [Step(), self.share]
 
     def share(self, ctx):
-        if self.offset is None:
-            self.offset = torch.ones_like(ctx.params[0]) * torch.rand(())
+        self.draws.append(random.random())
         if ctx.params.sum().item():
-            ctx.params = ctx.comm.mean(ctx.params) + self.offset / 100
+            ctx.params = ctx.comm.mean(ctx.params) + sum(self.draws) / 100
 
 
 def test_a_run_that_barely_fits_keeps_its_bits(free):

@@ -22,7 +22,7 @@ from farflung.data.text.windows import context_for
 from farflung.errors import BadInputError
 from farflung.models.catalog import MODELS, is_for_text, needs_of, without_weights
 from farflung.models.lora import with_adapters
-from farflung.models.meta import META, build_on_meta, emptied
+from farflung.models.meta import META, build_if_small, build_on_meta, emptied
 from farflung.nodes.modules import replicate
 from farflung.runfolder.weights import holds_adapters
 from farflung.training.casting import cast
@@ -154,9 +154,8 @@ def smallest_outline(options: Options) -> nn.Module | None:
     choice = _named_model(options)
     if choice is None or not getattr(choice.target, "func", choice.target).__module__.startswith("farflung.models."):
         return None
-    build = without_weights(choice)
     if is_for_text(choice):
-        return emptied(build_on_meta(functools.partial(build, vocab_size=1, context_length=2)))
+        return _outline(choice, vocab_size=1, context_length=2)
     side = options.image_size or needs_of(choice).image_size
     if side:
         sides: Sequence[int] = [side]
@@ -164,8 +163,15 @@ def smallest_outline(options: Options) -> nn.Module | None:
         sides = range(1, 33) if choice.name in MODELS.entries else [_LIBRARY_SIDE]
     for side in sides:
         with contextlib.suppress(BadInputError):  # It needs larger images.
-            return emptied(build_on_meta(functools.partial(build, input_shape=(1, side, side), num_classes=1)))
+            return _outline(choice, input_shape=(1, side, side), num_classes=1)
     return None
+
+
+def _outline(choice: Choice, **sizes: Any) -> nn.Module:
+    build = functools.partial(without_weights(choice), **sizes)
+    # torch takes a second to load what computes on the meta device. A library has loaded it already.
+    model = build_if_small(build) if choice.name in MODELS.entries else None
+    return emptied(build_on_meta(build) if model is None else model)
 
 
 def _named_model(options: Options) -> Choice | None:
