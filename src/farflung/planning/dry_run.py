@@ -23,7 +23,7 @@ from farflung.models.meta import META, MetaMode
 from farflung.nodes.consensus import Consensus
 from farflung.nodes.nodes import Nodes
 from farflung.optim.factory import OptimizerFactory
-from farflung.strategies.cohorts import Cohorts, Sampling, sampling_of
+from farflung.strategies.cohorts import Cohorts, sampling_of
 from farflung.strategies.core import Context, RunSettings, Stage, Strategy
 from farflung.strategies.pipeline import Pipeline
 from farflung.training.length import RunLength
@@ -47,11 +47,6 @@ class DryRun:
     traffic: Traffic
     bytes_per_node: float
     stage_bytes: StageBytes
-
-
-def sampling_for(strategy: Strategy, num_nodes: int, seed: int) -> Sampling | None:
-    """Gives how the strategy samples its clients, if it does."""
-    return sampling_of(strategy, num_nodes, seed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +74,7 @@ class DryStages:
         threads = Threads()
         comm = _FirstNodes(self.num_nodes, threads, 1)
         nodes = copy.copy(_nodes(self.model, self.strategy.identical))
-        sampling = sampling_for(self.strategy, self.num_nodes, self.settings.seed)
+        sampling = sampling_of(self.strategy, self.num_nodes, self.settings.seed)
         with self._without_values():
             pipeline = self._pipeline(nodes, comm, threads)
             per_node = tensor_bytes(pipeline.export_stages(0))

@@ -26,10 +26,11 @@ from farflung.nodes.modules import replicate, trainable
 from farflung.optim.factory import OptimizerFactory, peak_rate
 from farflung.planning.account import Memory
 from farflung.planning.asynchronous import largest_reply
-from farflung.planning.dry_run import DryRun, DryStages, StageBytes, sampling_for
+from farflung.planning.dry_run import DryRun, DryStages, StageBytes
 from farflung.planning.workload import Workload
 from farflung.strategies.asynchronous import AsyncStrategy
 from farflung.strategies.catalog import make_strategy
+from farflung.strategies.cohorts import Sampling, sampling_of
 from farflung.strategies.core import Strategy
 from farflung.strategies.parts.distributed_shampoo import state_shards
 from farflung.training.job import Job, for_node_count, optimizer_factory
@@ -57,12 +58,12 @@ class Estimate:
     model: nn.Module
     strategy: Strategy
     optimizer: OptimizerFactory | None
-    length: RunLength
+    sampling: Sampling | None
     shard_sizes: tuple[int, ...] | None
+    tokens_per_sample: float | None
 
     def __post_init__(self) -> None:
         self.num_nodes = self.options.num_nodes
-        self.sampling = sampling_for(self.strategy, self.num_nodes, self.options.seed)
         self.layout = FlatLayout(self.model)
         self.row_bytes = self.layout.size * self.layout.row_dtype.itemsize
         self.frozen_bytes = tensor_bytes([each for each in self.model.parameters() if not each.requires_grad])
@@ -78,22 +79,28 @@ class Estimate:
     def of_workload(cls, options: Options, workload: Workload, num_nodes: int) -> "Estimate":
         """Makes the estimate of a run whose model has not been built."""
         strategy = make_strategy(options.strategy)
-        sampling = sampling_for(strategy.for_run(None, num_nodes), num_nodes, options.seed)
+        sampling = sampling_of(strategy.for_run(None, num_nodes), num_nodes, options.seed)
         options = for_node_count(options, num_nodes, sampling)
         length = run_length(options, workload.shard_sizes, {}, workload.tokens_per_sample, sampling)
         strategy = strategy.for_run(length.planned_steps, num_nodes)
         optimizer = optimizer_factory(options, strategy, workload.steps_for_muon <= length.whole_steps)
         if optimizer:
             optimizer.fit_to(workload.model)
-        return cls(options, workload.model, strategy, optimizer, length, workload.shard_sizes)
+        sampling = sampling_of(strategy, num_nodes, options.seed)
+        sizes = workload.shard_sizes
+        return cls(options, workload.model, strategy, optimizer, sampling, sizes, workload.tokens_per_sample)
 
     @classmethod
     def of_job(cls, job: Job) -> "Estimate":
         """Makes the estimate of a run that is ready to start."""
         sizes = job.datasets.shard_sizes
-        options = job.options if sizes else with_any_epoch(job.options)
-        length = run_length(options, sizes, {}, job.tokens_per_sample, job.sampling)
-        return cls(job.options, job.model, job.strategy, job.optimizer, length, sizes)
+        return cls(job.options, job.model, job.strategy, job.optimizer, job.sampling, sizes, job.tokens_per_sample)
+
+    @functools.cached_property
+    def length(self) -> RunLength:
+        """That of a new run."""
+        options = self.options if self.shard_sizes else with_any_epoch(self.options)
+        return run_length(options, self.shard_sizes, {}, self.tokens_per_sample, self.sampling)
 
     def dry_run(self) -> DryRun:
         """Gives the traffic of every step. It raises BadInputError if that depends on the weights' values."""

@@ -15,7 +15,7 @@ from farflung._util.choices import Choice
 from farflung._util.threads import split_evenly
 from farflung.config.options import Options
 from farflung.data.base.source import Needs
-from farflung.data.catalog import DATA, DEFAULT_DATA
+from farflung.data.catalog import DATA, DEFAULT_DATA, data_traits
 from farflung.data.text.files import visible_files
 from farflung.data.text.tokenizing import load_tokenizer, tokenizer_name
 from farflung.data.text.windows import context_for
@@ -111,7 +111,8 @@ def workload_of(outline: nn.Module, options: Options, datasets: Datasets | None)
     choice = _named_model(options)
     name = choice.name if choice else "a model"
     if datasets is None:
-        return Workload(name, model, None, None, steps_for_muon(model, choice, options, on_text=True))
+        may_be_text = is_for_text(choice) if choice else data_traits(_data_name(options)).get("is_text", True)
+        return Workload(name, model, None, None, steps_for_muon(model, choice, options, on_text=may_be_text))
     tokens_per_sample = datasets.tokens_per_sample() if options.max_tokens else None
     for_muon = steps_for_muon(model, choice, options, on_text=datasets.text is not None)
     return Workload(name, model, datasets.shard_sizes, tokens_per_sample, for_muon)
@@ -122,12 +123,11 @@ def reads_much_data(options: Options) -> bool:
     if options.train_data is not None:
         return False
     try:
-        name = DATA.as_name(options.data)
-        name = name["name"] if isinstance(name, Mapping) else name
+        name = _data_name(options)
         found = DATA.path_in(name) or options.data_dir
         if found is None:
-            return DATA.find(str(name))[0] not in (DEFAULT_DATA, "fake")
-    except (BadInputError, KeyError):  # The job explains a bad name.
+            return DATA.find(name)[0] not in (DEFAULT_DATA, "fake")
+    except BadInputError:  # The job explains a bad name.
         return False
     total = 0
     for path in found if isinstance(found, list) else [found]:
@@ -139,6 +139,11 @@ def reads_much_data(options: Options) -> bool:
             if total > _LITTLE_DATA:
                 return True
     return False
+
+
+def _data_name(options: Options) -> str:
+    given = DATA.as_name(options.data)
+    return str(given.get("name", DEFAULT_DATA) if isinstance(given, Mapping) else given)
 
 
 def smallest_outline(options: Options) -> nn.Module | None:
