@@ -1,9 +1,10 @@
 """Two hosts made of network namespaces, each with its own folder and its own torchrun.
 
-One launch serves all tests: an unbroken run, a run whose worker is killed, and a run whose link is cut.
+One launch serves the tests of torchrun: an unbroken run, a run whose worker is killed, and a run whose link is cut.
 """
 
 import contextlib
+import ctypes
 import os
 import secrets
 import shutil
@@ -13,10 +14,13 @@ import time
 
 import psutil
 import pytest
-from children import PATIENCE, TORCHRUN
-from helpers import assert_same, read_summary
+import torch
+from children import PATIENCE, TORCHRUN, Child
+from helpers import assert_same, perceptron, read_summary
 from resuming import kept, rows, run
 from safetensors.torch import load_file
+
+import farflung
 
 pytestmark = [pytest.mark.slow, pytest.mark.root]
 
@@ -140,3 +144,27 @@ def test_a_cut_link_is_a_clear_error_on_both_hosts(hosts):
     for host in hosts:
         assert "A peer was silent for 5 s. Check the hosts and their link" in (host / "error").read_text()
         assert kept(host / "cut") == [7]
+
+
+def with_own_default_group(namespace, rank):
+    """Makes torch's default group as a script does, at an address that no variable names. Then it trains."""
+    assert ctypes.CDLL(None).setns(os.open(f"/run/netns/{namespace}", os.O_RDONLY), 0) == 0
+    os.environ["GLOO_SOCKET_IFNAME"] = "wire"  # This group stands in for NCCL's, which finds its interface alone.
+    torch.distributed.init_process_group("gloo", f"tcp://{ADDRESSES[0]}:29500", rank=rank, world_size=2)
+    del os.environ["GLOO_SOCKET_IFNAME"]
+
+    model = perceptron()
+    farflung.wrap(model, torch.optim.SGD(model.parameters(), 0.1), timeout=20)
+    summary = run(max_steps=5, timeout=20).summary
+    total = torch.ones(1)
+    torch.distributed.all_reduce(total)
+    return summary["processes"], total.item(), os.environ.get("GLOO_SOCKET_IFNAME")
+
+
+def test_the_interface_is_found_beside_a_scripts_own_default_group():
+    with (
+        linked_namespaces() as names,
+        Child(lambda: with_own_default_group(names[0], 0)) as first,
+        Child(lambda: with_own_default_group(names[1], 1)) as second,
+    ):
+        assert [first.outcome(), second.outcome()] == [(2, 2.0, None)] * 2

@@ -39,8 +39,13 @@ def join_local(rendezvous: Path, rank: int, size: int, timeout: float) -> None:
 class DistributedTransport(Transport):
     """Process groups of its own, so that it disturbs no other user of `torch.distributed`."""
 
-    def __init__(self, timeout: float) -> None:
-        """Opens the control channel, over which the processes can agree on what to pass to `open`."""
+    def __init__(self, timeout: float, interface: str | None = None) -> None:
+        """Opens the control channel, over which the processes can agree on what to pass to `open`.
+
+        Args:
+            interface: the network interface of this transport's gloo groups, unless GLOO_SOCKET_IFNAME names one.
+        """
+        self._interface = interface
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._timeout = timeout
         self._ranks: Sequence[int] = range(self.size)
@@ -108,7 +113,10 @@ class DistributedTransport(Transport):
         self.seconds_waited += time.perf_counter() - began
 
     def _new_group(self, backend: str, ranks: Sequence[int] | None = None) -> Any:
-        with self._calling(), _blocking_waits():
+        # Without blocking waits, NCCL's `wait` returns at once, and a timeout kills the process.
+        blocking_waits = _environment_default("TORCH_NCCL_BLOCKING_WAIT", "1")
+        interface = _environment_default("GLOO_SOCKET_IFNAME", self._interface)
+        with self._calling(), blocking_waits, interface:
             return dist.new_group(ranks and list(ranks), backend=backend, timeout=timedelta(seconds=self._timeout))
 
     def close(self) -> None:
@@ -183,16 +191,16 @@ def _destroy(groups: list[Any]) -> None:
 
 
 @contextlib.contextmanager
-def _blocking_waits() -> Iterator[None]:
-    """For NCCL groups that are made inside. Otherwise `wait` returns at once, and a timeout kills the process."""
-    name = "TORCH_NCCL_BLOCKING_WAIT"
-    was_set = name in os.environ
-    os.environ.setdefault(name, "1")
+def _environment_default(name: str, value: str | None) -> Iterator[None]:
+    """Sets a variable that the user has not set, only for the groups that are made inside."""
+    if value is None or name in os.environ:
+        yield
+        return
+    os.environ[name] = value
     try:
         yield
     finally:
-        if not was_set:
-            del os.environ[name]
+        del os.environ[name]
 
 
 @contextlib.contextmanager

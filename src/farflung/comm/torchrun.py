@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import psutil
 import torch.distributed as dist
@@ -59,13 +60,34 @@ def join(launch: Launch | None, timeout: float) -> Transport:
     """Connects the processes, if there are several. The user's script may have set up torch's default group."""
     if launch is None or launch.size == 1:
         return LocalTransport()
+    interface = _choose_interface(launch)
     if not dist.is_initialized():
-        _start_default_group(launch, timeout)
-    return DistributedTransport(timeout)
+        _start_default_group(launch, timeout, interface)
+    return DistributedTransport(timeout, interface)
 
 
-def _start_default_group(launch: Launch, timeout: float) -> None:
-    if interface := LOOPBACK if launch.local_size == launch.size else _interface_towards(os.environ["MASTER_ADDR"]):
+def _choose_interface(launch: Launch) -> str | None:
+    """Gives the network interface that leads to the other processes, or None to leave the choice to gloo."""
+    if launch.local_size == launch.size:
+        return LOOPBACK
+    master = _master_address()
+    return _interface_towards(master) if master else None
+
+
+def _master_address() -> str | None:
+    """Gives the host at which the processes meet. A script that made the default group may have named its own."""
+    if dist.is_initialized():
+        group: Any = dist.group.WORLD
+        store = group.get_group_store()
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        if isinstance(store, dist.TCPStore):
+            return store.host
+    return os.environ.get("MASTER_ADDR")
+
+
+def _start_default_group(launch: Launch, timeout: float, interface: str | None) -> None:
+    if interface:  # It stays set, since the groups that the script derives from this one need the same interface.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     limit = timedelta(seconds=timeout)
     with naming_lost_peers(timeout):
