@@ -14,18 +14,22 @@ from typing import Any
 from farflung._util.choices import describe
 from farflung._util.trees import map_tree
 from farflung.comm.torchrun import current_launch
-from farflung.config.options import OPTIONS, Length, Options
+from farflung.config.options import OPTIONS, Options
 from farflung.config.recipes import flatten
 from farflung.config.settings import is_object, options_from
 from farflung.errors import BadInputError, Interrupted, RunFailedError
 from farflung.experiments.grid import Variant
+from farflung.experiments.places import places_in
 from farflung.launch.launcher import run_to_end
 from farflung.launch.pool import side_by_side
 from farflung.launch.workers import Workers
 from farflung.network.descriptions import DEFAULT_PRESET, Pricing
 from farflung.reports.runs import RunRecord, numbers_of, read_run, run_in_memory
+from farflung.runfolder.checkpoint import checkpoints_in
+from farflung.runfolder.contents import weights_content
 from farflung.runfolder.files import make_folder, read_json, to_json, write_text
-from farflung.runfolder.folder import CONFIG, REQUEST, SUMMARY, RunFolder
+from farflung.runfolder.folder import CHECKPOINTS, CONFIG, REQUEST, SUMMARY, RunFolder
+from farflung.runfolder.identity import CONTENT, RunIdentity, Scope
 from farflung.runfolder.migrations.requests import is_version_1, same_strategy
 from farflung.runfolder.stored_options import filled_from, lasting_options
 from farflung.strategies.catalog import describe_strategy
@@ -103,27 +107,46 @@ def _text(value: Any) -> str:
 
 
 def require_same_request(variant: Variant, folder: Path) -> None:
-    """A run that was made longer would keep its old schedule, and so be no match for the others."""
+    """Refuses a folder whose run was asked for with other options. What lies in a place is left to its resume."""
     request = read_json(folder / REQUEST)
-    before, now = request.get("options"), asked(variant)
-    if is_version_1(request) and same_strategy(str(request["options"].get("strategy")), now["strategy"]):
-        before = request["options"] | {"strategy": now["strategy"]}
-    if isinstance(before, dict) and RunFolder(folder).holds_a_run():
-        free = {name for name, option in OPTIONS.items() if option.resumable and option.group is not Length}
-        for key in sorted((before.keys() | now.keys()) - free):
-            if before.get(key) != now.get(key):
-                raise BadInputError(
-                    f"{folder} was run with {key} {before.get(key, 'at its default')}, and now that is "
-                    f"{now.get(key, 'at its default')}. Choose another --out, or delete that folder."
-                )
+    before = request.get("options")
+    if not (isinstance(before, dict) and RunFolder(folder).holds_a_run()):
+        return
+    now = asked(variant)
+    if is_version_1(request) and same_strategy(str(before.get("strategy")), now["strategy"]):
+        before = before | {"strategy": now["strategy"]}
+    places = places_in(variant.settings)
+    stored = RunIdentity(before, request.get("facts", {})).without_settings(places)
+    wanted = RunIdentity(now, _request_facts(variant)).without_settings(places)
+    difference = stored.diff(wanted, Scope.COMPARE)
+    if difference:
+        raise BadInputError(
+            f"{folder} was run with {difference.key} {difference.first or 'at its default'}, and now that is "
+            f"{difference.second or 'at its default'}. Choose another --out, or delete that folder."
+        )
+
+
+def _request_facts(variant: Variant) -> dict[str, str]:
+    """Describes the first weights, which a resume does not look at."""
+    source = variant.options.init_from
+    try:
+        return {f"{CONTENT}init_from": weights_content(source)} if source else {}
+    except BadInputError:  # A resume does not need them, and a new run says what is wrong with them.
+        return {}
 
 
 def finished_before(variant: Variant, folder: Path) -> RunRecord | None:
-    """Only a resume can tell whether a Python object or a corpus is still the same."""
+    """Gives the folder's run if it has finished and surely is the variant's.
+
+    Only a resume can tell whether a Python object, a corpus or what lies in a place is still the same.
+    """
     asked_before = (folder / SUMMARY).is_file() and read_json(folder / REQUEST).get("options")
     if any(itertools.starmap(is_object, variant.settings.items())) or asked_before != asked(variant):
         return None
-    return None if (run := read_run(folder, variant.folder_name)).is_text else run
+    if places_in(variant.settings) and checkpoints_in(folder / CHECKPOINTS):
+        return None
+    run = read_run(folder, variant.folder_name)
+    return None if run.is_text else run
 
 
 def _run(out: Path | None, workers: Workers | None, variant: Variant, shown: bool) -> tuple[RunRecord, str]:
@@ -155,8 +178,13 @@ def _run(out: Path | None, workers: Workers | None, variant: Variant, shown: boo
 def _record_request(variant: Variant, folder: Path | None, failure: str | None = None) -> None:
     if folder:
         make_folder(folder)
-        version = read_json(folder / REQUEST).get("format_version", REQUEST_VERSION)  # That of the first request.
-        record = {"format_version": version, "options": asked(variant), "failure": failure}
+        earlier = read_json(folder / REQUEST)
+        record = {
+            "format_version": earlier.get("format_version", REQUEST_VERSION),  # That of the first request.
+            "options": asked(variant),
+            "facts": earlier.get("facts", {}) if RunFolder(folder).holds_a_run() else _request_facts(variant),
+            "failure": failure,
+        }
         write_text(folder / REQUEST, to_json(record))
 
 

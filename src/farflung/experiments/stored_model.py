@@ -17,24 +17,31 @@ from farflung.models import from_transformers
 from farflung.models.catalog import MODELS, is_for_text, needs_of
 from farflung.models.lora import with_adapters
 from farflung.nodes.modules import frozen, replicate
-from farflung.runfolder.checkpoint import checkpoints_in
+from farflung.runfolder.checksums import checksum
+from farflung.runfolder.contents import hugging_face_content
 from farflung.runfolder.files import read_json
-from farflung.runfolder.folder import CHECKPOINTS, CONFIG, SUMMARY
+from farflung.runfolder.folder import CONFIG, SUMMARY
+from farflung.runfolder.identity import CONTENT
+from farflung.runfolder.migrations.identity import base_has_changed
+from farflung.runfolder.sameness import stored_identity
 from farflung.runfolder.stored_options import load_recipe
 from farflung.runfolder.trust import require_trust
-from farflung.runfolder.weights import load_weights
-from farflung.training.agreement import BASE_CHECKSUM
+from farflung.runfolder.weights import holds_only_adapters, load_weights
 from farflung.training.casting import cast
 from farflung.training.datasets import Datasets
-from farflung.training.fingerprints import checksum
 from farflung.training.initial_model import checked_module, sizes_wanted_by
 
 _OF_THE_DATA = ("data", "data_dir", "tokenizer", "image_size", "augment", "seed")
 
 
 def stored_model(folder: Path, given: Any, trust: bool) -> nn.Module:
-    """`given` is the user's module, a function that builds it, or else None or the name of the run's own model."""
+    """`given` is the user's module, a function that builds it, or else None or the name of the run's own model.
+
+    A Hugging Face model may be named by another place that has the same content.
+    """
     settings = load_recipe(folder / CONFIG)
+    if isinstance(given, str) and _is_moved_base(folder, settings, given):
+        settings["model"] = given
     options = options_from(_only(settings, "lora", "dtype"))
     with preserved_globals():
         if given is None or isinstance(given, str):
@@ -48,11 +55,39 @@ def stored_model(folder: Path, given: Any, trust: bool) -> nn.Module:
             model = with_adapters(model, options.lora)[0]
     if options.dtype and {each.dtype for each in model.parameters()} != {getattr(torch, options.dtype)}:
         cast(model, getattr(torch, options.dtype))
-    for checkpoint in list(checkpoints_in(folder / CHECKPOINTS).values())[-1:]:
-        if (theirs := checkpoint.manifest["facts"].get(BASE_CHECKSUM)) and theirs != checksum(frozen(model)):
-            raise BadInputError(f"{folder} holds only adapters, and {settings['model']} under them has changed since.")
+    if _has_another_base(folder, model):
+        raise BadInputError(
+            f"{folder} holds only adapters, and the model under them has changed since. "
+            "Restore it, or name a copy of the old one as in farflung.load(folder, model)."
+        )
     load_weights(model, folder)
     return model.eval()
+
+
+def _is_moved_base(folder: Path, settings: dict[str, Any], name: str) -> bool:
+    """Says whether `name` is another place for the Hugging Face model under the run's adapters."""
+    names = (name, str(settings.get("model")))
+    on_hugging_face = all(_is_hugging_face(each) for each in names)
+    return on_hugging_face and holds_only_adapters(folder)
+
+
+def _is_hugging_face(name: str) -> bool:
+    return from_transformers.is_folder(name) or ("/" in name and not name.startswith(("timm/", PYTHON_OBJECT)))
+
+
+def _has_another_base(folder: Path, model: nn.Module) -> bool:
+    """Compares the files that the model was loaded from with those of the run, if that stored only adapters."""
+    facts = stored_identity(folder).facts
+    if base_has_changed(facts, lambda: checksum(frozen(model))):
+        return True
+    recorded = facts.get(f"{CONTENT}model")
+    source = getattr(model, "name_or_path", "")
+    if not (recorded and source and hasattr(model, "peft_config") and holds_only_adapters(folder)):
+        return False
+    try:
+        return bool(recorded != hugging_face_content(source, with_weights=True))
+    except BadInputError:  # The user's own module may have outlived its files.
+        return False
 
 
 def _only(settings: dict[str, Any], *options: str) -> dict[str, Any]:
@@ -69,10 +104,14 @@ def _named(folder: Path, settings: dict[str, Any], name: str | None, trust: bool
     if str(settings.get("model")).startswith(PYTHON_OBJECT):
         raise BadInputError(f"The model of {folder} was a Python object. Pass it as in farflung.load(folder, model).")
     if settings.get("lora") and (base := Path(str(settings["model"]))).is_absolute() and not base.exists():
-        raise BadInputError(f"{folder} holds only adapters, and the model under them is gone. Restore {base}.")
+        raise BadInputError(
+            f"{folder} holds only adapters, and the model under them is gone. "
+            f"Restore {base}, or name its new place as in farflung.load(folder, model)."
+        )
     require_trust(folder, _only(settings, "model"), {"model": name}, trust)
     choice = MODELS.choose(options_from(_only(settings, "model")).model)  # type: ignore[arg-type]
-    return choice(**_sizes(folder, settings, choice, trust) if {*MODELS.supplied} & choice.parameter_names else {})
+    takes_sizes = not choice.parameter_names.isdisjoint(MODELS.supplied)
+    return choice(**_sizes(folder, settings, choice, trust)) if takes_sizes else choice()
 
 
 def _stored_sizes(folder: Path, names: Collection[str]) -> dict[str, Any]:

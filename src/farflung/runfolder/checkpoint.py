@@ -84,8 +84,11 @@ class Checkpoint:
 
     def weights(self) -> dict[str, Tensor]:
         """The consensus model, with the frozen weights if the run stores them."""
-        paths = [self.path / WEIGHTS, *self._frozen_file()]
+        paths = self.weight_files()
         return {name: tensor for path in paths for name, tensor in safetensors.torch.load_file(path).items()}
+
+    def weight_files(self) -> list[Path]:
+        return [self.path / WEIGHTS, *self._frozen_file()]
 
     def verify_frozen(self) -> None:
         for path in self._frozen_file():

@@ -7,9 +7,7 @@ from typing import Any
 from farflung.runfolder.checkpoint import MANIFEST, Checkpoint, checkpoints_in
 from farflung.runfolder.files import read_json
 from farflung.runfolder.folder import CHECKPOINTS, CONFIG, MODEL, SUMMARY, RunFolder
-
-INPUTS = "what inputs the weights expect"
-"""The fact under which a checkpoint holds the summary's `preprocessing` and `model_sizes`."""
+from farflung.runfolder.identity import INPUTS
 
 _SUBFOLDERS = ("checkpoints", "set-aside-", "step-", "snapshots", "nodes")
 

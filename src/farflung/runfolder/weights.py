@@ -7,7 +7,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from farflung.errors import BadInputError
-from farflung.models import from_transformers
+from farflung.models import from_transformers, pretrained_files
 from farflung.nodes.modules import frozen, tensors_of
 from farflung.runfolder.checkpoint import MANIFEST, WEIGHTS, Checkpoint, checkpoints_in
 from farflung.runfolder.folder import CHECKPOINTS, CONFIG, MODEL, SUMMARY
@@ -22,6 +22,15 @@ def load_weights(model: nn.Module, source: Path) -> None:
     path, weights = _read(source)
     # A run of adapters stores no base that its name brings back.
     _fill(model, frozen(model) | weights if holds_only_adapters(source) else weights, path)
+
+
+def weight_files(source: Path) -> list[Path]:
+    """Gives the files that `load_weights` reads."""
+    folder = source if source.is_dir() else source.parent
+    if _names_a_pretrained_folder(folder, source):
+        return pretrained_files.weight_files(folder)
+    path = _weights_file(source, verify=False)
+    return Checkpoint(path.parent).weight_files() if _is_in_checkpoint(path) else [path]
 
 
 def holds_adapters(source: Path) -> bool:
@@ -42,8 +51,7 @@ def _names(source: Path) -> list[str]:
 def _read(source: Path, verify: bool = True) -> tuple[Path, dict[str, Tensor]]:
     path = _weights_file(source, verify)
     try:
-        in_checkpoint = path.name == WEIGHTS and (path.parent / MANIFEST).exists()
-        return path, Checkpoint(path.parent).weights() if in_checkpoint else safetensors.torch.load_file(path)
+        return path, Checkpoint(path.parent).weights() if _is_in_checkpoint(path) else safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise BadInputError(
             f"Cannot read weights from {path} ({error}). init_from takes a run folder, a checkpoint or a "
@@ -54,8 +62,16 @@ def _read(source: Path, verify: bool = True) -> tuple[Path, dict[str, Tensor]]:
 def _is_from_save_pretrained(folder: Path, source: Path, model: nn.Module) -> bool:
     """Its files may be several, and name and group the tensors otherwise than the model does."""
     plain = hasattr(model, "from_pretrained") and hasattr(model, "config") and not hasattr(model, "get_base_model")
+    return plain and _names_a_pretrained_folder(folder, source)
+
+
+def _names_a_pretrained_folder(folder: Path, source: Path) -> bool:
     named = source in (folder, folder / MODEL)
-    return plain and named and from_transformers.is_folder(str(folder)) and not (folder / CONFIG).exists()
+    return named and from_transformers.is_folder(str(folder)) and not (folder / CONFIG).exists()
+
+
+def _is_in_checkpoint(path: Path) -> bool:
+    return path.name == WEIGHTS and (path.parent / MANIFEST).exists()
 
 
 def _fill(model: nn.Module, weights: dict[str, Tensor], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""What an asynchronous run cannot do, what it cannot change when it resumes, and whose buffers count."""
+"""What an asynchronous run cannot do, and whose buffers count."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,6 @@ from torch.optim import Optimizer
 from farflung.config.options import Options
 from farflung.errors import BadInputError
 from farflung.network.descriptions import PRICING_OPTIONS, Pricing
-from farflung.network.simulation import DEFAULT_STEP_SECONDS
 from farflung.nodes.optimizers import has_modes
 
 SETTLED_AGE = 100
@@ -29,12 +28,3 @@ def check_asynchronous(options: Options, pricing: Pricing, optimizer: Optimizer 
         return
     for name in [name for name in PRICING_OPTIONS if getattr(pricing, name) is not None]:
         raise BadInputError(f"Real hosts set the pace of this run, so {name} would have no effect. Leave it out.")
-
-
-def network_facts(pricing: Pricing, num_nodes: int) -> dict[str, str]:
-    """They shape the training, whereas a run in lock step is only priced on them."""
-    network = pricing.links(num_nodes)
-    return {
-        "the network that drives it": f"{network.description} (fingerprint {network.fingerprint})",
-        "the step time that drives it": f"{pricing.step_seconds() or DEFAULT_STEP_SECONDS:.9g} s",
-    }

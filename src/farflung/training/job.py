@@ -15,27 +15,24 @@ from farflung.errors import BadInputError
 from farflung.models.catalog import MODELS, is_published_as_it_is, needs_of
 from farflung.network.descriptions import Pricing
 from farflung.nodes.layout import FlatLayout
-from farflung.nodes.modules import frozen, trainable
-from farflung.nodes.optimizer_state import export_state
+from farflung.nodes.modules import trainable
 from farflung.optim.factory import OptimizerFactory, peak_rate
 from farflung.optim.schedules import SCHEDULES
-from farflung.runfolder.origin import INPUTS
-from farflung.runfolder.weights import holds_only_adapters
+from farflung.runfolder.identity import INPUTS
 from farflung.sharding.spmd import require_devices
 from farflung.strategies.asynchronous import AsyncStrategy
 from farflung.strategies.catalog import describe_strategy, make_strategy, strategy_traits
 from farflung.strategies.cohorts import Sampling, sampling_of
 from farflung.strategies.core import Strategy
-from farflung.training.agreement import BASE_CHECKSUM, model_facts
-from farflung.training.asynchrony import check_asynchronous, network_facts
+from farflung.training.asynchrony import check_asynchronous
 from farflung.training.default_optimizer import names_an_optimizer, optimizer_spec, steps_for_muon
 from farflung.training.devices import choose_device, nccl_refusal
-from farflung.training.fingerprints import checksum
 from farflung.training.initial_model import initial_model
+from farflung.training.job_facts import content_facts, model_facts, network_facts, optimizer_facts
 from farflung.training.length import RunLength, run_length
 from farflung.training.membership import require_live_strategy
 from farflung.training.process_layout import check_sharding, choose_layout
-from farflung.training.saved_inputs import datasets_for, inputs_record
+from farflung.training.saved_inputs import brings_own_base, datasets_for, inputs_record
 
 
 class Job:
@@ -45,7 +42,9 @@ class Job:
         model: a private copy with the first weights, on the CPU.
         dtypes, dtype: the types of the trainable weights, and that of the rows which hold them all.
         settings: the options as plain data, for the run's record.
-        facts: what else, of the model and the optimizer, must be the same on every host and on resume.
+        facts: those of its `RunIdentity` that are about the model, the optimizer, its files and the network.
+        is_pretrained_from_files: the model's name alone gives its weights.
+        stores_frozen: the run folder holds the frozen weights too.
         started: when the user asked for the run, in seconds since the epoch.
     """
 
@@ -88,14 +87,17 @@ class Job:
         self.dtype, self.default_dtype = FlatLayout(self.model).dtype, torch.get_default_dtype()
         trial = self.optimizer.build(list(weights.values()), list(weights)) if self.optimizer else None
         self.lr = peak_rate(trial) if trial else self.strategy.default_lr if options.lr is None else options.lr
-        self.facts: dict[str, Any] = model_facts(self.model) | {INPUTS: inputs_record(self.datasets)}
+        self.is_pretrained_from_files = bool(choice and is_published_as_it_is(choice))
         # The base of adapters need not be stored if its name brings it back.
-        published = "lora" in model_settings and choice and is_published_as_it_is(choice)
-        self.stores_frozen = not published or bool(options.init_from and not holds_only_adapters(options.init_from))
-        if options.out and not self.stores_frozen:
-            self.facts[BASE_CHECKSUM] = checksum(frozen(self.model))
-        for number, group in enumerate(export_state(trial, {})["groups"] if trial else ()):
-            self.facts |= {f"{key} of parameter group {number}": describe(value) for key, value in group.items()}
+        has_named_base = "lora" in model_settings and self.is_pretrained_from_files
+        self.stores_frozen = not has_named_base or brings_own_base(options)
+        self.facts: dict[str, Any] = {}
+        if options.out or options.join or options.replay or launch:  # Any other run is never compared.
+            self.facts |= content_facts(choice, self.datasets)
+        self.facts |= model_facts(self.model)
+        self.facts[INPUTS] = inputs_record(self.datasets)
+        if trial:
+            self.facts |= optimizer_facts(trial)
         if self.is_asynchronous:
             check_asynchronous(options, self.pricing, trial)
             self.facts |= network_facts(self.pricing, self.num_nodes)

@@ -12,9 +12,11 @@ from farflung.data.base.source import Needs
 from farflung.data.text.tokenizing import load_tokenizer
 from farflung.errors import BadInputError
 from farflung.models.from_transformers import holds_tokenizer
-from farflung.runfolder.checkpoint import checkpoints_in
+from farflung.runfolder.checkpoint import MANIFEST, checkpoints_in
+from farflung.runfolder.files import read_json
 from farflung.runfolder.folder import CHECKPOINTS
 from farflung.runfolder.origin import Origin, origin_of
+from farflung.runfolder.weights import holds_only_adapters
 from farflung.training.datasets import Datasets
 
 _BYTE_VALUES = 256
@@ -26,6 +28,17 @@ def first_weights_source(options: Options) -> Path | None:
     if options.resume and options.out and checkpoints_in(options.out / CHECKPOINTS):
         return None
     return options.init_from
+
+
+def brings_own_base(options: Options) -> bool:
+    """Says whether the weights under a run's adapters come from `init_from`, and not from the model's name."""
+    if options.init_from is None:
+        return False
+    if options.out is None or first_weights_source(options):
+        return not holds_only_adapters(options.init_from)
+    # On a resume, init_from may have moved or gone. The checkpoints have frozen weights if it brought a base.
+    checkpoints = checkpoints_in(options.out / CHECKPOINTS).values()
+    return any(read_json(checkpoint.path / MANIFEST).get("frozen") for checkpoint in checkpoints)
 
 
 def datasets_for(options: Options, num_nodes: int, needs: Needs) -> tuple[Options, Datasets]:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -42,7 +42,7 @@ class EncodedImages(Images):
 
         Finding them before the run keeps batches full and the same in every layout.
         """
-        bad = self._remembered_bad()
+        bad = self._remembered_bad(range(len(self)), self.version())
         if len(bad) == len(self):
             raise BadInputError(f"None of {len(self):,} images can be read. The first is {self.name(0)}.")
         if bad:
@@ -52,15 +52,18 @@ class EncodedImages(Images):
         good[bad] = False
         return good.nonzero().flatten()
 
-    def _remembered_bad(self) -> list[int]:
-        """The answer is cached, so that a resumed run does not decode everything again."""
-        record = cache_dir() / "bad-images" / f"{self.version()}-{MOST_PIXELS}.json"
+    def _remembered_bad(self, among: Sequence[int], version: str) -> list[int]:
+        """Finds which of some images cannot be decoded. `version` changes whenever one of them does.
+
+        The answer is cached, so that a resumed run does not decode them again.
+        """
+        record = cache_dir() / "bad-images" / f"{version}-{MOST_PIXELS}.json"
         with contextlib.suppress(OSError, ValueError, TypeError, IndexError):
             return [range(len(self))[index] for index in json.loads(record.read_text())]
         bad: list[int] = []
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            for start in range(0, len(self), _CHECKED_AT_ONCE):
-                indices = range(len(self))[start : start + _CHECKED_AT_ONCE]
+            for start in range(0, len(among), _CHECKED_AT_ONCE):
+                indices = among[start : start + _CHECKED_AT_ONCE]
                 bad += [i for i, fails in zip(indices, threads.map(self._fails, indices), strict=True) if fails]
         with contextlib.suppress(OSError):
             record.parent.mkdir(parents=True, exist_ok=True)

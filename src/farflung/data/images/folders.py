@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import os
 import unicodedata
 import zlib
@@ -31,7 +32,28 @@ class ImageFiles(EncodedImages):
         self.content_checksum = zlib.crc32(_composed(os.fsdecode(self._names)).encode(errors="replace"))
 
     def content(self, index: int) -> Path:
-        return self._root / os.fsdecode(self._names[self._starts[index] : self._starts[index + 1]])
+        return self._root / self._relative_name(index)
+
+    def _relative_name(self, index: int) -> str:
+        return os.fsdecode(self._names[self._starts[index] : self._starts[index + 1]])
+
+    def file_checksums(self, most: int) -> dict[str, str]:
+        """Sums evenly spaced files, by their paths below the root.
+
+        A file that cannot be decoded is left out, so that a run which it has stopped resumes once it is replaced.
+        """
+        checksums = {}
+        for index in range(0, len(self), math.ceil(len(self) / most)):
+            with contextlib.suppress(OSError):
+                if self.content(index).is_file():  # Reading a pipe would never end.
+                    checksums[index] = f"{zlib.crc32(self.content(index).read_bytes()):08x}"
+        version = hashlib.sha256(repr(checksums).encode()).hexdigest()
+        bad = self._remembered_bad(list(checksums), version)
+        return {self._plain_name(index): checksum for index, checksum in checksums.items() if index not in bad}
+
+    def _plain_name(self, index: int) -> str:
+        """Gives the path below the root as valid Unicode, spelt alike on every file system."""
+        return _composed(self._relative_name(index)).encode(errors="replace").decode()
 
     def name(self, index: int) -> str:
         return str(self.content(index))

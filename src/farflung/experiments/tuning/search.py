@@ -10,6 +10,7 @@ from pathlib import Path
 from farflung.config.options import OPTIONS, Folder, Layout, Output
 from farflung.errors import BadInputError
 from farflung.experiments.grid import Variant
+from farflung.experiments.places import places_in
 from farflung.experiments.running import asked, for_its_folder
 from farflung.experiments.tuning.budget import Budget, Planner
 from farflung.experiments.tuning.referee import Referee
@@ -21,10 +22,13 @@ from farflung.nodes.modules import tensors_of
 from farflung.reports.comparison import Target, compare_runs, ddp_bytes_per_step
 from farflung.reports.runs import RunRecord, is_number
 from farflung.reports.table import figures_of
+from farflung.runfolder.checksums import checksum, joined, plain_checksum
 from farflung.runfolder.folder import RunFolder
+from farflung.runfolder.identity import CONTENT, FINGERPRINT, RunIdentity, Scope
+from farflung.runfolder.migrations.identity import search_identity
 from farflung.runfolder.migrations.requests import same_strategy
 from farflung.runfolder.search import SearchLog, Trial
-from farflung.training.fingerprints import checksum, fingerprints, joined
+from farflung.training.data_facts import DataFacts
 from farflung.training.job import Job
 
 WAVE = 4
@@ -62,10 +66,14 @@ class Search:
             before = before | {"strategy": now["strategy"]}
         if self._val_size is None and "val_size" not in before:  # Its trials were evaluated on all samples.
             self._val_size = "all" if now.pop("val_size", None) else None
-        for key in sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key)):
+        contents = {key: value for key, value in now.items() if key.startswith(CONTENT)}
+        wanted = RunIdentity({key: value for key, value in now.items() if key not in contents}, contents)
+        difference = search_identity(before, wanted).diff(wanted, Scope.TUNE)
+        if difference:
             raise BadInputError(
-                f"{self._out} holds a search for {self.label} in which {key} was {before.get(key, 'not set')}, and now "
-                f"that is {now.get(key, 'not set')}. Choose another out, or delete that folder."
+                f"{self._out} holds a search for {self.label} in which {difference.key} was "
+                f"{difference.first or 'not set'}, and now that is {difference.second or 'not set'}. "
+                "Choose another out, or delete that folder."
             )
         for trial in log.trials:  # A file does not get to say which folders are written to.
             trial.run = self._numbered(trial.number).folder_name
@@ -164,8 +172,20 @@ class Search:
         assert job.datasets.val
         facts["val_size"] = job.datasets.val.limit
         train = job.datasets.own_sources(range(job.num_nodes))
+        data = DataFacts()
         for name, sources in {"training": train, "validation": job.datasets.val.sources}.items():
-            facts[f"the fingerprint of the {name} data"] = joined(fingerprints(sources))
+            facts[f"{FINGERPRINT}the {name} data"] = joined(data.fingerprints(sources))
+        facts |= self._contents(job, data)
         facts["the checksum of the kinds of layers"] = joined(type(layer).__name__ for layer in job.model.modules())
         facts["the checksum of the first weights"] = checksum(tensors_of(job.model))
         return {key: str(value) for key, value in facts.items() if value is not None}
+
+    def _contents(self, job: Job, data: DataFacts) -> dict[str, str]:
+        """Describes what lies in the places that the settings name, so that those may move."""
+        contents = {key: value for key, value in job.facts.items() if key.startswith(CONTENT)}
+        places = places_in(self.variant.settings)
+        if "data" in places:
+            contents[f"{CONTENT}data"] = plain_checksum(data.of_set("training", job.datasets.train[0]))
+        if "strategy.topology" in places:
+            contents[f"{CONTENT}strategy.topology"] = plain_checksum(job.settings["strategy"]["topology"])
+        return contents
