@@ -34,8 +34,8 @@ from live_runs import POINTS, Cluster, at_point, namespaces, until
 
 import farflung
 from farflung._util.trees import tensor_bytes
+from farflung.runfolder.checksums import checksum
 from farflung.runfolder.members import read_members
-from farflung.training.fingerprints import checksum
 from farflung.training.live_membership import LiveMembership
 
 HOSTS, COORDINATOR = 4, "--heartbeat-timeout 2 --grace-period 3 --min-hosts 2"

@@ -53,7 +53,7 @@ CHANGES = {
 def test_a_resume_refuses_other_data_and_takes_the_same(data):
     run = partial(train, perceptron(), train_data=points(32), out="run", resume=True)
     run(max_steps=2, **data(0))
-    with pytest.raises(farflung.BadInputError, match=r"fingerprint of the (training|validation) data"):
+    with pytest.raises(farflung.BadInputError, match=r"(checksum|fingerprint) of the (training|validation) data"):
         run(**data(1))
     assert run(**data(0)).summary["steps"] == 6
 

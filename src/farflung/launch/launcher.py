@@ -21,13 +21,12 @@ from farflung.monitoring.display import Display
 from farflung.monitoring.observer import Observer
 from farflung.planning.memory import check_device_memory, job_that_fits
 from farflung.runfolder.traffic import TrafficRecord
-from farflung.training.agreement import require_run_on_all_hosts
 from farflung.training.async_live_trainer import AsyncLiveTrainer
 from farflung.training.async_trainer import AsyncReplayTrainer, SimulatedTrainer
 from farflung.training.devices import assign_device
 from farflung.training.job import Job
 from farflung.training.live_trainer import LiveTrainer, ReplayTrainer
-from farflung.training.resuming import require_same_job
+from farflung.training.resuming import require_run_on_all_hosts, require_same_job
 from farflung.training.trainer import Outcome, Trainer
 
 

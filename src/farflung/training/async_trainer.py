@@ -23,15 +23,16 @@ from farflung.network.timeline import Timeline
 from farflung.nodes.modules import tensors_of
 from farflung.runfolder.actions import ACTIONS, read_actions
 from farflung.runfolder.checkpoint import SHARED
+from farflung.runfolder.checksums import checksum
+from farflung.runfolder.sameness import require_replayable
 from farflung.strategies.asynchronous import AsyncStrategy, protocol_of
 from farflung.strategies.healing import Healer
 from farflung.strategies.parts.learners import Learners
 from farflung.strategies.parts.server import Serving
 from farflung.strategies.parts.updates import Packet
+from farflung.training import identities
 from farflung.training.asynchrony import SETTLED_AGE, settled
-from farflung.training.fingerprints import checksum
 from farflung.training.job import Job
-from farflung.training.replays import Outline, require_replayable
 from farflung.training.trainer import Outcome, Trainer
 from farflung.training.triggers import Triggers
 
@@ -289,8 +290,7 @@ class AsyncReplayTrainer(_ActingTrainer):
         super()._prepare()
         log, run, self._present = self._log, self.options.replay, [False] * self.job.num_nodes
         assert run
-        asked = Outline(self.job.num_nodes, self.length.max_steps, self.first_weights)
-        require_replayable(run, Outline(log.num_nodes, log.step, log.first_weights), asked)
+        require_replayable(run, log, identities.of_job(self.job, self.settings), self.first_weights)
         fragments = len(self.learners.coding.fragments)
         if any(number >= fragments for kind, _, number in log.actions if kind != "step"):
             raise BadInputError(f"{run} has more than {fragments} fragments. Give the strategy as it was in that run.")

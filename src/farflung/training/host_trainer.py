@@ -3,19 +3,17 @@
 import contextlib
 from typing import Any
 
-from farflung._util.choices import describe
 from farflung._util.threads import Threads
 from farflung.comm.comm import Comm
 from farflung.comm.live.host import Host
 from farflung.comm.transport import LocalTransport
 from farflung.comm.world import World
-from farflung.config.recipes import flatten_settings
 from farflung.data.batching import Batcher
 from farflung.errors import Interrupted
 from farflung.monitoring.evaluation import Evaluator
 from farflung.monitoring.observer import Observer
-from farflung.training.agreement import live_facts
-from farflung.training.fingerprints import data_facts
+from farflung.runfolder.identity import Scope
+from farflung.training import identities
 from farflung.training.job import Job
 from farflung.training.trainer import Outcome, Trainer
 
@@ -32,11 +30,7 @@ class HostTrainer(Trainer):
 
     def _facts(self, first_weights: str) -> Any:
         """What all hosts must agree on."""
-        job = self.job
-        facts = flatten_settings(self.settings) | job.facts | data_facts(job.datasets, across_hosts=True)
-        if self.options.init_from:  # Otherwise the weights are random, and the first host's will do.
-            facts["the checksum of the weights from init_from"] = first_weights
-        return describe(live_facts(facts, job.model))
+        return identities.for_live_host(self.job, self.settings, first_weights).compared(Scope.LIVE)
 
     def _version(self) -> object:
         """Tells two states of one step apart."""

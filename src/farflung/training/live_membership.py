@@ -12,10 +12,10 @@ from farflung.comm.live.messages import OPENING, UNTRAINED, Attempt, Position, V
 from farflung.comm.transport import LocalTransport
 from farflung.errors import RunFailedError
 from farflung.nodes.modules import tensors_of
+from farflung.runfolder.checksums import checksum
 from farflung.runfolder.members import MemberLog
 from farflung.strategies.healing import way_back
 from farflung.strategies.pipeline import Pipeline
-from farflung.training.fingerprints import checksum
 from farflung.training.membership import ChangingMembership, TakeMean
 from farflung.training.peer_messages import most_bytes_for, receive_tree, send_tree
 

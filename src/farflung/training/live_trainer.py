@@ -10,6 +10,7 @@ from farflung.comm.comm import Comm
 from farflung.comm.ledger import Events
 from farflung.nodes.consensus import Consensus
 from farflung.runfolder.checkpoint import SHARED
+from farflung.training import identities
 from farflung.training.host_trainer import HostTrainer
 from farflung.training.live_membership import LiveMembership
 from farflung.training.recorded_membership import RecordedMembership
@@ -116,7 +117,8 @@ class ReplayTrainer(_WithChangingMembers):
     @functools.cached_property
     def membership(self) -> RecordedMembership:  # type: ignore[override]
         assert self.options.replay
-        return RecordedMembership(self.pipeline, self._mean_of, self.options.replay, self.length.max_steps)
+        identity = identities.of_job(self.job, self.settings)
+        return RecordedMembership(self.pipeline, self._mean_of, self.options.replay, identity)
 
     def _begin(self) -> None:
         self._take_rounds()

@@ -8,11 +8,12 @@ from farflung.comm.live.messages import Position
 from farflung.errors import BadInputError
 from farflung.nodes.modules import tensors_of
 from farflung.runfolder.actions import ACTIONS
+from farflung.runfolder.checksums import checksum
+from farflung.runfolder.identity import RunIdentity
 from farflung.runfolder.members import MEMBERS, MemberLog, read_members
+from farflung.runfolder.sameness import require_replayable
 from farflung.strategies.pipeline import Pipeline
-from farflung.training.fingerprints import checksum
 from farflung.training.membership import ChangingMembership, TakeMean
-from farflung.training.replays import Outline, require_replayable
 
 
 def log_to_replay(run: Path) -> MemberLog:
@@ -27,11 +28,10 @@ def log_to_replay(run: Path) -> MemberLog:
 
 
 class RecordedMembership(ChangingMembership):
-    def __init__(self, pipeline: Pipeline, take_mean: TakeMean, run: Path, steps: int) -> None:
+    def __init__(self, pipeline: Pipeline, take_mean: TakeMean, run: Path, identity: RunIdentity) -> None:
         super().__init__(pipeline, take_mean)
         self.log, nodes = log_to_replay(run), self._ctx.nodes
-        recorded = Outline(len(self.log.missed), self.log.step, self.log.first_weights)
-        require_replayable(run, recorded, Outline(len(nodes), steps, checksum(tensors_of(nodes.modules[0]))))
+        require_replayable(run, self.log, identity, checksum(tensors_of(nodes.modules[0])))
         self._rest_the_absent()
 
     def local_step(self, step: int, lr: float) -> Events:

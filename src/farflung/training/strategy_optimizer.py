@@ -22,12 +22,13 @@ from farflung.nodes.modules import tensors_of, trainable
 from farflung.nodes.nodes import Nodes
 from farflung.nodes.optimizers import AdoptedOptimizer
 from farflung.nodes.placement import Placement
+from farflung.runfolder.identity import RunIdentity
 from farflung.runfolder.migrations import state as migrations
+from farflung.runfolder.sameness import require_hosts_agree
 from farflung.strategies.catalog import default_options, describe_strategy
 from farflung.strategies.core import SHORT_RUN, Context, RunSettings, Strategy
 from farflung.strategies.growing import Growth
 from farflung.strategies.pipeline import Pipeline
-from farflung.training.agreement import require_hosts_agree
 
 FORMAT_VERSION = 3
 _IN_USE: weakref.WeakSet["StrategyOptimizer"] = weakref.WeakSet()
@@ -125,7 +126,8 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
             loss = closure() if closure else None
         self._follow_the_model()
         if thawed := [name for name in trainable(self._model) if name not in self._nodes.layout.names]:
-            require_hosts_agree(self._transport, {"the parameters that were thawed": thawed, "the step": self._steps})
+            facts = {"the parameters that were thawed": thawed, "the step": self._steps}
+            require_hosts_agree(self._transport, RunIdentity(facts=facts))
             self._grow(thawed)
         nodes, ctx, lr = self._nodes, self._pipeline.ctx, float(self.param_groups[0]["lr"])
         with torch.no_grad():

@@ -34,20 +34,23 @@ from farflung.nodes.optimizers import has_modes
 from farflung.optim.factory import amplifies_rounding
 from farflung.runfolder import exports, saving
 from farflung.runfolder.checkpoint import MODEL_KEY, SHARED, checkpoints_in, node_key
+from farflung.runfolder.checksums import checksum
 from farflung.runfolder.claim import Claim, claim
 from farflung.runfolder.folder import RunFolder
 from farflung.runfolder.frozen import FrozenWeights
 from farflung.runfolder.hugging_face import write_for_hugging_face
+from farflung.runfolder.identity import RunIdentity
+from farflung.runfolder.sameness import require_same_config
 from farflung.runfolder.traffic import TrafficRecord
 from farflung.sharding.overview import overview
 from farflung.strategies.cohorts import Cohorts
 from farflung.strategies.core import Context
 from farflung.strategies.parts.outer_sync import OuterSync
 from farflung.strategies.pipeline import Pipeline
-from farflung.training import resuming
-from farflung.training.agreement import require_same_run, take_first_weights
+from farflung.training import identities, resuming
 from farflung.training.devices import deterministic_kernels
 from farflung.training.engines import allowed_paths, loss_on_device, make_engine
+from farflung.training.first_weights import take_first_weights
 from farflung.training.job import Job
 from farflung.training.length import run_length
 from farflung.training.stretches import LOCAL_STAGES, Stretches
@@ -92,7 +95,7 @@ class Trainer:
         parallel = world.device.type == "cpu" and options.fast_paths
         threads = exits.enter_context(Threads(min(len(rows), world.cores) if parallel else 1, world.cores))
 
-        startup_bytes = take_first_weights(job.model, options, world.transport) if world.launch else 0
+        startup_bytes = take_first_weights(job.model, world.transport) if world.launch else 0
         placement, between_nodes = job.layout.place(job.model, world.transport)
         self.comm = Comm(job.num_nodes, between_nodes, threads, placement.total_bytes)
         if job.layout.held:
@@ -130,7 +133,9 @@ class Trainer:
         self.monitor = Monitor(options, self.ctx, self.engine, self.evaluator, traffic, observer, world, self._frozen)
 
         self._prepare()
-        self._record = resuming.run_record(job, self.settings, shard_sizes, world, self.feed) if self.folder else {}
+        self._identity = RunIdentity()
+        if self.folder:
+            self._identity = identities.for_checkpoints(job, self.settings, self.feed.shards or (), shard_sizes, world)
         if self.folder and (self._claim.continuing or options.resume):
             self._resume(self.folder, stored)
         self._claim.sign(world)
@@ -326,15 +331,25 @@ class Trainer:
         return job.strategy.identical or (job.num_nodes == 1 and not has_outer_step)
 
     def _resume(self, folder: RunFolder, stored: dict[str, Any]) -> None:
-        world, ids, record, strategy = self.world, self.ids, self._record, self.job.strategy
+        world, ids, identity, strategy = self.world, self.ids, self._identity, self.job.strategy
         if stored:
-            world.on_all_ranks(lambda: require_same_run(stored, record["settings"], folder.path, strategy))
+            world.on_all_ranks(lambda: require_same_config(folder.path, stored, identity, strategy))
         # An earlier attempt of the same torchrun has gone back to from_step already, and its work since then counts.
         from_step = None if self._claim.restarted else self.options.from_step
         last = self.length.max_steps
         for correction in world.on_all_ranks(folder.corrections):
             self.observer.warn(correction)
-        found = resuming.find_checkpoint(folder, world, ids, from_step, last, record, strategy, self.observer)
+        found = resuming.find_checkpoint(
+            folder,
+            world,
+            ids,
+            from_step,
+            last,
+            identity,
+            strategy,
+            lambda: checksum(frozen(self.job.model)),
+            self.observer,
+        )
         if found:
             self.load_state_dict(resuming.state_in(found, ids, world.device, self.pipeline))
             self._frozen.take_up(found)
@@ -399,7 +414,7 @@ class Trainer:
             most = _WEIGHT_BYTES_PER_FILE // self.traffic.record.weight_bytes, _MODEL_TENSORS_PER_FILE // tensors
             per_file = max(1, min(most))
             parts = [ids[start : start + per_file] for start in range(0, len(ids), per_file)]
-            record = {"step": self.steps_done, **self._record}
+            record = {"step": self.steps_done, **self._identity.record()}
             saving.save(self.state_dict(), self.folder, self.world, placement.inside, parts, record, self._frozen)
             pinned = {self.monitor.metrics.best.get("step"), *(self.options.checkpoint_steps or ())}
             # Beside adapters alone, the older checkpoints would be most of the finished folder.

@@ -11,15 +11,16 @@ from farflung.comm import torchrun
 from farflung.comm.data_parallel import take_over
 from farflung.comm.distributed import DistributedTransport
 from farflung.config.options import Options
-from farflung.config.recipes import flatten_settings
 from farflung.errors import BadInputError
 from farflung.nodes.modules import tensors_of, trainable
 from farflung.optim.factory import require_plain_step
+from farflung.runfolder.identity import Scope
+from farflung.runfolder.sameness import require_hosts_agree
 from farflung.strategies.asynchronous import AsyncStrategy
-from farflung.strategies.catalog import describe_strategy, make_strategy
+from farflung.strategies.catalog import make_strategy
 from farflung.strategies.cohorts import sampling_of
 from farflung.strategies.core import RunSettings, Strategy
-from farflung.training.agreement import live_facts, model_facts, require_hosts_agree
+from farflung.training import identities
 from farflung.training.devices import assign_device
 from farflung.training.initial_model import check_weights
 from farflung.training.live_optimizer import LiveOptimizer
@@ -97,18 +98,16 @@ def wrap(
         raise BadInputError(f"The optimizer holds tensors that are not the model's parameters. {fix}.")
 
     first = next(iter(trainable(model).values()))
-    facts = flatten_settings({"strategy": describe_strategy(strategy), **vars(plan), "dtype": str(first.dtype)})
     if join:
         if sharded or backend:
             raise BadInputError("A live run's node is one process. Leave out fully_shard and backend, or join.")
         require_live_strategy(strategy)
         live = LiveOptimizer(model, optimizer, as_given, plan, options, held_nodes(options.nodes, options.num_nodes))
-        facts |= {"optimizer": type(optimizer).__name__, "lr": float(optimizer.defaults.get("lr") or 0)}
-        live.open(live_facts(facts | model_facts(model) | {"num_nodes": num_nodes, "how it trains": "wrap"}, model))
+        live.open(identities.for_live_wrap(model, strategy, plan, optimizer, options.num_nodes).compared(Scope.LIVE))
         return live
     transport = torchrun.join(launch := torchrun.current_launch(), options.timeout)
     if launch and isinstance(transport, DistributedTransport):
-        require_hosts_agree(transport, facts | model_facts(model))
+        require_hosts_agree(transport, identities.for_wrap(model, strategy, plan))
         transport.open(assign_device(first.device, options.backend, transport, launch).backend, first.device)
     if sharded:
         return ShardedOptimizer(model, optimizer, as_given, plan, transport)
