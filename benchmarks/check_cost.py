@@ -17,6 +17,7 @@ from speed import ON_A_CPU
 
 import farflung
 from farflung.engine import check, engine, guards, snapshot
+from farflung.training.lookahead import Lookahead
 from farflung.training.trainer import Trainer
 
 TIMED = {
@@ -43,7 +44,7 @@ def measure(model, steps):
         return call
 
     with contextlib.ExitStack() as patches:
-        for label, places in (TIMED | {"steps": [(Trainer, "step"), (Trainer, "_take_a_stretch")]}).items():
+        for label, places in (TIMED | {"steps": [(Trainer, "step"), (Lookahead, "take")]}).items():
             for owner, name in places:
                 patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), label)))
         case = ON_A_CPU[model]

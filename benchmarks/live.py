@@ -34,9 +34,9 @@ from live_runs import POINTS, Cluster, at_point, namespaces, until
 
 import farflung
 from farflung._util.trees import tensor_bytes
+from farflung.rounds.live import Live
 from farflung.runfolder.checksums import checksum
 from farflung.runfolder.members import read_members
-from farflung.training.live_membership import LiveMembership
 
 HOSTS, COORDINATOR = 4, "--heartbeat-timeout 2 --grace-period 3 --min-hosts 2"
 OUTER = {"outer_lr": 0.7, "outer_momentum": 0.9}
@@ -52,18 +52,20 @@ STEPS_PER_FAULT = 300
 
 
 def note_commits(path):
-    """Each line has the time, the round, its members and what the hosts must agree on after it."""
-    take = LiveMembership._round
+    """Each line has the time, the last round of a step, its name and what the hosts must agree on after it."""
+    healing = Live._healing
 
-    def noting(self, due):
+    @contextlib.contextmanager
+    def noting(self):
         before = self.version
-        take(self, due)
+        with healing(self):
+            yield
         if self.version != before:
             state = checksum([self._pipeline.export_shared()["stages"], self.result])
             with path.open("a") as file:
                 print(json.dumps([time.time(), self.version.position, self.version.id, state]), file=file)
 
-    LiveMembership._round = noting
+    Live._healing = noting
 
 
 def commits(folder, host):

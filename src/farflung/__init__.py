@@ -29,7 +29,7 @@ with collection_paused():
     from farflung.strategies.sparseloco import SparseLoCo
     from farflung.strategies.sparta import SPARTA
     from farflung.strategies.streaming_diloco import StreamingDiLoCo
-    from farflung.training.wrapper import wrap
+    from farflung.training.wrap import wrap
     from farflung.version import __version__
 
 __all__ = [

@@ -80,7 +80,7 @@ UNMET = {
     "--data text.txt --model gpt --label-smoothing 0.1": "label_smoothing does not apply to text",
     "--data text.txt --model gpt --data.held-out 0 --val-at-start": "val_at_start needs validation data",
     "--strategy demo --optimizer sgd": "demo has an update rule of its own",
-    "--strategy ddp --outage-probability 0.1": "cannot run with outages",
+    "--strategy ddp --outage-probability 0.1": "cannot be combined with simulated outages",
     "--batch-size 32 --total-batch-size 64": "batch_size and total_batch_size both set the same thing",
 }
 

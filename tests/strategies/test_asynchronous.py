@@ -314,7 +314,7 @@ def mistaken(**methods):
         (lambda: farflung.DecoupledDiLoCo(h=2, fragments=3), "a step of its own"),
         (lambda: run(Halves(), outage_probability=0.1), "failures"),
         (lambda: run(Halves(), join="127.0.0.1:1", nodes=[0]), "network would have no effect"),
-        (lambda: farflung.wrap(model := perceptron(), ADAM(model.parameters()), Halves()), "your loop does"),
+        (lambda: farflung.wrap(model := perceptron(), ADAM(model.parameters()), Halves()), "join a live run"),
     ],
 )
 def test_mistakes_are_named(make, message):

@@ -243,5 +243,5 @@ def test_random_outages_are_seeded_and_as_frequent_as_asked():
 
 @pytest.mark.parametrize("name", ["ddp", "sparta", "diloco-sparta", "scaffold", "demo", "dgc", "powersgd"])
 def test_other_strategies_refuse_outages_before_the_first_step(name):
-    with pytest.raises(farflung.BadInputError, match="cannot run with outages"):
+    with pytest.raises(farflung.BadInputError, match="cannot be combined with simulated outages"):
         train(perceptron(), points(32), strategy=name, outage_probability=0.1, callback=pytest.fail)

@@ -260,7 +260,7 @@ def test_an_unsound_combination_is_refused_when_it_is_made(pair):
 
 
 def test_eager_updates_refuse_outages():
-    with pytest.raises(farflung.BadInputError, match="eager cannot be combined with outages"):
+    with pytest.raises(farflung.BadInputError, match="eager cannot be combined with simulated outages"):
         trained(DiLoCo(eager=True), outage_probability=0.1)
 
 

@@ -104,11 +104,9 @@ def test_a_new_cohort_takes_the_mean_of_the_buffers():
 
 
 def test_what_cannot_work_is_named():
-    with pytest.raises(farflung.BadInputError, match="your loop does"):
-        farflung.wrap(model := perceptron(), SGD(model.parameters()), farflung.FedAvg(participation=0.5))
     with pytest.raises(IndexError, match="is not here"):
         train(
-            model,
+            perceptron(),
             points(40),
             strategy=farflung.FedAvg(participation=0.5),
             callback=lambda i: [*map(i.weights, range(4))],

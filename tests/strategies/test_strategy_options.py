@@ -97,7 +97,7 @@ def test_own_update_rules_refuse_an_optimizer(name, refusal):
         ("--strategy diloco --strategy.compress int1", "Did you mean"),
         ("--strategy qsr --strategy.average-m true --optimizer sgd", "Adam's moments"),
         ("--strategy dpsgd --strategy.topology missing.txt", "neither a name nor a file"),
-        ("--strategy demo --outage-probability 0.1", "cannot run with outages"),
+        ("--strategy demo --outage-probability 0.1", "cannot be combined with simulated outages"),
         ("--outages '{4: [1]}'", "names node 4"),
         ("--partition dirichlet --partition.alpha 0", "partition.alpha"),
         ("--diagnostics-per-layer true", "diagnostics_interval"),

@@ -16,7 +16,7 @@ from farflung.comm.live.group import Group
 from farflung.comm.live.host import Host
 from farflung.comm.live.link import Link
 from farflung.comm.live.links import Links
-from farflung.training import live_membership
+from farflung.rounds import live
 
 TOKEN = "a secret of the tests"
 POINTS = {
@@ -24,7 +24,7 @@ POINTS = {
     "mid-collective": (Group, "swap"),
     "before the vote": (Links, "end"),
     "after the vote": (Host, "_verdict"),
-    "sending the state": (live_membership, "send_tree"),
+    "sending the state": (live, "send_tree"),
     "mid-heal": (Link, "receive_into"),
 }
 

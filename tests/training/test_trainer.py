@@ -11,13 +11,14 @@ from farflung.comm.transport import LocalTransport
 from farflung.comm.world import World
 from farflung.config.options import Options
 from farflung.monitoring.observer import Observer
+from farflung.rounds.membership import Membership
 from farflung.training.job import Job
 from farflung.training.trainer import Trainer
 
 
 def trainer_of(options, exits):
     world = World(LocalTransport(), torch.device("cpu"), torch.get_num_threads())
-    return Trainer(Job(Options(**options), time.time()), world, Observer(), exits)
+    return Trainer(Job(Options(**options), time.time()), world, Membership(), Observer(), exits)
 
 
 @pytest.mark.parametrize("strategy", [farflung.DDP(), farflung.DiLoCo(h=5, compress="int8")], ids=["ddp", "diloco"])

@@ -29,12 +29,12 @@ from farflung.planning.forecast import GOOD_UTILIZATION, Forecast
 from farflung.reports.comparison import Comparison, Target, compare_runs
 from farflung.reports.runs import REPORT, find_runs, page_path
 from farflung.reports.table import as_text, terminal_table
+from farflung.rounds.recorded import log_to_replay
 from farflung.runfolder.actions import read_actions
 from farflung.runfolder.folder import CONFIG, RunFolder
 from farflung.runfolder.search import BEST
 from farflung.runfolder.stored_options import load_recipe, make_options
 from farflung.runfolder.trust import require_trust
-from farflung.training.recorded_membership import log_to_replay
 
 
 def _train(typed: dict[str, Any], started: float) -> bool | None:

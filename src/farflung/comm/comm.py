@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,7 +67,7 @@ class Comm:
         self._members, stops = members, [bisect.bisect_left(nodes, ids.stop) for ids in held]
         self._hold([range(start, stop) for start, stop in itertools.pairwise([0, *stops])])
 
-    def seat(self, cohort: Sequence[int]) -> None:
+    def assign(self, cohort: Sequence[int]) -> None:
         """From now on it is `among` these clients of the whole run, and their means and gathers go by a server."""
         self._of_everyone = self._of_everyone or self._held
         self._narrow(cohort, cohort, self._of_everyone)
@@ -288,6 +289,15 @@ class Comm:
     def copy_from(self, node: int, tensor: Tensor) -> None:
         """Fills `tensor` from the process that holds that node, for a server that all processes play. Not counted."""
         self._transport.broadcast(tensor, self._holder(node))
+
+    def value_from(self, node: int, value: Any) -> Any:
+        """Gives the JSON data `value` of the process that holds that node. Not counted."""
+        return self._transport.share(value)[self._holder(node)]
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether no other process takes part."""
+        return self._transport.size == 1
 
     def _fetch(self, rows: Tensor, graph: Graph) -> tuple[Tensor, Tensor]:
         """The rows of neighbours in other processes, each once, and where each edge's sender is in [rows; those]."""

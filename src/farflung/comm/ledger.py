@@ -1,5 +1,6 @@
 """What would travel if every node were a machine of its own: each collective, and the count of the bytes."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, get_args
@@ -82,12 +83,17 @@ Purpose = Literal["training", "startup", "evaluation", "checkpoint", "control", 
 _SURPLUS = "received_beyond_sent"
 
 
+class OutsideRoundError(Exception):
+    """Something was sent while the ledger was closed."""
+
+
 @dataclasses.dataclass
 class Ledger:
     """Bytes by purpose, summed over all nodes. Whole numbers, so that every layout agrees exactly.
 
     Attributes:
         events: the training traffic of the step that is under way.
+        is_closed: nothing may be sent now, since it is not settled which nodes are there.
     """
 
     num_nodes: int
@@ -95,8 +101,20 @@ class Ledger:
     syncs: int = 0
     step: int = 0
     events: list[Collective | Wait] = dataclasses.field(default_factory=list)
+    is_closed: bool = False
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        was_closed = self.is_closed
+        self.is_closed = False
+        try:
+            yield
+        finally:
+            self.is_closed = was_closed
 
     def record(self, purpose: Purpose, total_bytes: int) -> None:
+        if self.is_closed and total_bytes:
+            raise OutsideRoundError
         self.totals[purpose] = self.totals.get(purpose, 0) + total_bytes
 
     def record_ring(self, purpose: Purpose, payload_bytes: int) -> None:

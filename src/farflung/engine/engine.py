@@ -92,11 +92,16 @@ class Engine:
         checks, rest = divmod(step, self._settings.check_every)
         return not self.choices.checked or (checks.bit_count() == 1 and not rest)
 
-    def seat(self) -> None:
+    def reset(self) -> None:
         """Starts afresh with the nodes that now have the rows."""
         if self._scaler:
             self._scaler.scales[:] = [dataclasses.replace(scale) for scale in self._first_scales]
         self._choose(self.choices)
+
+    def reset_row(self, row: int) -> None:
+        """Starts afresh with one node."""
+        if self._scaler:
+            self._scaler.scales[row] = dataclasses.replace(self._first_scales[row])
 
     def describe(self) -> dict[str, Any]:
         paths, choices = self._paths_in_use(), self.choices
@@ -108,13 +113,13 @@ class Engine:
         return {"loss_scale": scale, "engine": vars(self.choices)}
 
     def import_row(self, row: int, tree: dict[str, Any]) -> None:
-        """Takes up a run's earlier choices, so that its next step rounds as it would have without a break."""
+        """Restores a run's earlier choices, so that its next step rounds as it would have without a break."""
         if self._scaler:
             self._scaler.scales[row] = LossScale(**tree["loss_scale"])
         if row == 0:
-            self.take_up(tree["engine"])
+            self.restore_choices(tree["engine"])
 
-    def take_up(self, choices: dict[str, Any]) -> None:
+    def restore_choices(self, choices: dict[str, Any]) -> None:
         saved, fast, device = Choices(**choices), self.choices.fast, self.choices.device
         if saved.watched and saved.device == device and (saved.fast or not fast):  # Otherwise it has other choices now.
             self._choose(saved if fast else Choices(fast, device, watched=True, draws=saved.draws))

@@ -7,8 +7,8 @@ from farflung._util.randomness import preserved_globals
 from farflung.config.options import OPTIONS, Folder, Links
 from farflung.config.settings import options_from
 from farflung.errors import BadInputError
+from farflung.planning.memory import job_that_fits
 from farflung.training.datasets import is_function
-from farflung.training.job import Job
 from farflung.training.process_layout import node_count
 
 _OF_SEVERAL_NODES = "total_batch_size", "partition", "processes", "backend"
@@ -25,7 +25,7 @@ def for_one_node(settings: dict[str, Any]) -> dict[str, Any]:
     if options.max_tokens or any(name.endswith("epochs") for name in vars(options)):
         elsewhere = [name for name in vars(options) if OPTIONS[name].group in (Links, Folder)]
         with preserved_globals():
-            length = Job(options.replace(**dict.fromkeys(elsewhere)), time.time()).length()
+            length = job_that_fits(options.replace(**dict.fromkeys(elsewhere)), time.time()).length()
         changes |= {"max_steps": length.max_steps, "steps_per_epoch": length.steps_per_epoch}
     kept = {
         key: value for key, value in settings.items() if key.partition(".")[0] not in (*_OF_SEVERAL_NODES, "max_tokens")

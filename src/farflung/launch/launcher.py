@@ -21,13 +21,12 @@ from farflung.monitoring.display import Display
 from farflung.monitoring.observer import Observer
 from farflung.planning.memory import check_device_memory, job_that_fits
 from farflung.runfolder.traffic import TrafficRecord
-from farflung.training.async_live_trainer import AsyncLiveTrainer
-from farflung.training.async_trainer import AsyncReplayTrainer, SimulatedTrainer
 from farflung.training.devices import assign_device
 from farflung.training.job import Job
-from farflung.training.live_trainer import LiveTrainer, ReplayTrainer
+from farflung.training.memberships import membership_for
+from farflung.training.results import Outcome
 from farflung.training.resuming import require_run_on_all_hosts, require_same_job
-from farflung.training.trainer import Outcome, Trainer
+from farflung.training.trainer import Trainer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,16 +86,12 @@ def run_here(job: Job, transport: Transport, observer: Observer, launch: Launch 
             transport.open(backend, device)
         with contextlib.ExitStack() as exits:
             world = World(transport, device, torch.get_num_threads(), launch)
-            outcome = _trainer_for(job)(job, world, observer, exits).run()
+            membership = membership_for(job.options, job.strategy, job.num_nodes, observer.warn)
+            exits.callback(membership.leave)
+            outcome = Trainer(job, world, membership, observer, exits).run()
         if isinstance(transport, DistributedTransport):
             transport.close()
     return outcome
-
-
-def _trainer_for(job: Job) -> type[Trainer]:
-    if job.is_asynchronous:
-        return AsyncLiveTrainer if job.options.join else AsyncReplayTrainer if job.options.replay else SimulatedTrainer
-    return LiveTrainer if job.options.join else ReplayTrainer if job.options.replay else Trainer
 
 
 def _run_under_torchrun(options: Options, started: float, launch: Launch, observer: Observer) -> tuple[Job, Outcome]:

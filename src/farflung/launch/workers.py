@@ -21,7 +21,7 @@ from farflung.errors import BadInputError, FarflungError, PeerLostError, RunFail
 from farflung.launch import pickling
 from farflung.monitoring.observer import Observer, StepInfo
 from farflung.training.job import Job
-from farflung.training.trainer import Outcome
+from farflung.training.results import Outcome
 
 _SECONDS_TO_FIND_THE_CAUSE = 3.0
 

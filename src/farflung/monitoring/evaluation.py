@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 import torch
 
 from farflung._util.randomness import preserved_globals
+from farflung._util.threads import Threads
 from farflung._util.xla import end_step
 from farflung.comm.comm import Comm
 from farflung.comm.world import World
+from farflung.config.options import Options
 from farflung.data.batching import Batcher
 from farflung.data.held_out import HeldOut
 from farflung.data.shard import Shard
 from farflung.engine.convolutions import channels_last
 from farflung.engine.default_loss import IGNORED_LABEL, shifts_labels
+from farflung.engine.engine import Engine
 from farflung.engine.losses import Loss, Score, score
 from farflung.engine.mistakes import is_out_of_memory
 from farflung.engine.single_samples import single_samples_allowed
@@ -59,23 +62,35 @@ def _share(total: float, count: float) -> float | None:
 
 
 class Evaluator:
-    """`users_loss` says that `loss` is not the default one, so it may skip labels or add other terms."""
+    """Scores the model that `load_consensus` puts into `consensus`, and the nodes' own, which it loads there too."""
 
     def __init__(
         self,
+        options: Options,
         consensus: Consensus,
-        identical: bool,
+        load_consensus: Callable[[], object],
+        engine: Engine,
+        threads: Threads,
         comm: Comm,
         world: World,
         loss: Loss,
-        users_loss: bool,
         batcher: Batcher,
-        batch_size: int,
     ) -> None:
-        self.consensus, self._model, self.comm, self._world = consensus, consensus.model, comm, world
-        self._loss, self._users_loss, self._batcher, self._batch_size = loss, users_loss, batcher, batch_size
-        self._needs_grad, self._classes, self._means = False, 0, Means()
-        self._all_alike = identical and next(self._model.buffers(), None) is None
+        self.consensus = consensus
+        self.comm = comm
+        self._load_consensus = load_consensus
+        self._model = consensus.model
+        self._engine = engine
+        self._threads = threads
+        self._world = world
+        self._loss = loss
+        self._users_loss = options.loss is not None  # It may skip labels, or add other terms.
+        self._batcher = batcher
+        self._batch_size = options.val_batch_size or 4 * options.samples_per_pass
+        self._needs_grad = False
+        self._classes = 0
+        self._means = Means()
+        self._all_alike = engine.nodes.identical and next(self._model.buffers(), None) is None
 
     def try_out(self, data: HeldOut, name: str) -> None:
         """Evaluates one batch, so that a mistake shows before the training and not after it."""
@@ -102,11 +117,18 @@ class Evaluator:
                         "Number them as in the training data."
                     )
 
-    def evaluate(self, data: HeldOut, prefix: str, most_nodes: int, each_node: bool, fast: bool) -> dict[str, Any]:
+    def evaluate(self, data: HeldOut, prefix: str, most_nodes: int = 0, each_node: bool = False) -> dict[str, Any]:
         """The consensus model's metrics, and those of the nodes' own: their mean, and with `each_node` each one's."""
-        comm, sums_of = self.comm, self._sums_in_channels_last if fast else self._sums
-        self.consensus.load_mean()
-        parts, by_source, means = data.by_source() or {"": data}, {}, Means()
+        with self._threads.all_cores():
+            self._load_consensus()
+            return self._metrics(data, prefix, most_nodes, each_node)
+
+    def _metrics(self, data: HeldOut, prefix: str, most_nodes: int, each_node: bool) -> dict[str, Any]:
+        comm = self.comm
+        sums_of = self._sums_in_channels_last if self._engine.choices.channels_last else self._sums
+        parts = data.by_source() or {"": data}
+        by_source = {}
+        means = Means()
         for name, part in parts.items():
             ours = self._world.on_all_ranks(functools.partial(sums_of, part, comm.share_of_work))
             by_source[name] = _Sums(*comm.start_total(ours, "evaluation").wait())

@@ -48,7 +48,9 @@ class MetricsLog:
         ledger: Ledger,
         world: World,
         write: Callable[[dict[str, Any]], None],
+        tokens_of_all_hosts: Callable[[], int | None],
     ) -> None:
+        self._tokens_of_all_hosts = tokens_of_all_hosts
         self.lowest_loss, self.highest_accuracy = math.inf, 0.0
         self._options, self._share, self._alone = options, world.transport.share, world.transport.size == 1
         self.timing, self._ledger = Timing(), ledger
@@ -83,32 +85,21 @@ class MetricsLog:
             change = (seconds - waited) / len(self._nodes) - self.timing.compute_seconds_per_step
             self.timing.compute_seconds_per_step += change / max(1, self.timing.computed_steps)
 
-    def count_step(self, tokens: int | Tensor, curves: list[tuple[str, Tensor]], continues: bool = False) -> None:
-        """If it `continues` a step, these are further nodes' scores in it."""
+    def count_scores(self, tokens: int | Tensor, continues: bool = False) -> None:
+        """Counts what the engine has left on the nodes. If it `continues` a step, these are further nodes in it."""
         nodes = self._nodes
         scores = torch.as_tensor(tokens), nodes.counts, nodes.losses, nodes.accuracies, *nodes.metrics.values()
         nodes.readback.later(functools.partial(self._count_scores, list(nodes.metrics), continues), *scores)
-        self._count_curves(curves)
 
-    def count_round(self, seconds: float, curves: list[tuple[str, Tensor]]) -> None:
-        """For a round that is taken apart from its step."""
-        self._window_seconds += seconds
-        self.timing.seconds += seconds
-        self.timing.steady_seconds += seconds * (self._steps_here > _UNSTEADY_STEPS)
-        self._count_curves(curves)
+    def follow_tokens(self) -> None:
+        """On a live host, sets the count of tokens to that of all hosts."""
+        count = self._tokens_of_all_hosts()
+        if count:
+            self._nodes.readback.flush()
+            self._lifetime[3] = count - self._window[3] - self._unshared[3]
+            self.latest |= {"tokens": count}
 
-    @property
-    def tokens(self) -> int:
-        """So far, if this is the only process. A live run sets them to those of all its hosts."""
-        self._nodes.readback.flush()
-        return round(self._lifetime[3] + self._window[3] + self._unshared[3])
-
-    @tokens.setter
-    def tokens(self, count: int) -> None:
-        self._lifetime[3] += count - self.tokens
-        self.latest |= {"tokens": count} if count else {}
-
-    def _count_curves(self, curves: list[tuple[str, Tensor]]) -> None:
+    def count_curves(self, curves: list[tuple[str, Tensor]]) -> None:
         for name, values in curves:
             self._nodes.readback.later(functools.partial(self._count_curve, name), values)
 
@@ -176,6 +167,7 @@ class MetricsLog:
 
     def log(self, step: int, lr: float | None, extra: dict[str, Any], period: int | None = None) -> None:
         """Starts a row. It is written when the next one starts, so that logging is no barrier between hosts."""
+        self.follow_tokens()
         self._flush()
         self._window_means, self._common_means = self._window_means.merge([self._common_means]), Means()
         comm, nodes = self._comm, self._nodes
@@ -203,6 +195,7 @@ class MetricsLog:
 
     def settle(self) -> None:
         """Writes waiting rows and shares the open window's sums, after which `state_dict` is the same everywhere."""
+        self.follow_tokens()
         self._flush()
         self._window += self._comm.start_total(self._unshared.tolist(), "checkpoint").wait()
         self._window_means.merge([self._common_means, *self._share(self._unshared_means)])

@@ -21,24 +21,21 @@ from farflung.engine.single_samples import batch_norms, single_samples_allowed
 from farflung.engine.snapshot import Snapshot
 from farflung.errors import BadInputError
 from farflung.nodes.buffers import POWER_ITERATIONS
+from farflung.nodes.consensus import Refresh
 from farflung.nodes.modules import replicate
-from farflung.strategies.cohorts import Sampling
+from farflung.rounds.sampled import Sampling
 
 DEFAULT_BATCHES = 32
 _DROPOUTS = nn.Dropout | nn.Dropout1d | nn.Dropout2d | nn.Dropout3d | nn.AlphaDropout | nn.FeatureAlphaDropout
 
 
-class BufferRefresh:
+class BufferRefresh(Refresh):
     """Estimates BatchNorm's statistics again, and fits the unit vectors of a model's own spectral norms.
 
     Args:
         model: a node's module, whose layers are in the modes in which they train.
         statistics_fit: the nodes' own statistics were measured with the consensus weights.
         steps_done: gives the run's number of steps so far.
-
-    Attributes:
-        estimates: whether it estimates BatchNorm's statistics in this run.
-        present: if they are set, the only nodes whose data counts.
     """
 
     def __init__(
@@ -68,7 +65,6 @@ class BufferRefresh:
             raise BadInputError("bn_batches applies to a model with BatchNorm, and this one has none. Leave it out.")
         self._batches = options.bn_batches
         self.estimates = bool(self._names) and (not statistics_fit if self._batches is None else self._batches > 0)
-        self.present: Sequence[int] | None = None
         if self.estimates:
             most_members = sampling.size * self._rounds(sampling) if sampling else comm.num_nodes
             feed.remember(-(-(self._batches or DEFAULT_BATCHES) // most_members), most_members)
@@ -78,12 +74,12 @@ class BufferRefresh:
         other._comm = comm
         return other
 
-    def __call__(self, model: nn.Module, directions: list[str], purpose: Purpose) -> None:
+    def __call__(self, model: nn.Module, directions: list[str], purpose: Purpose, present: Sequence[int]) -> None:
         if directions and self._feed.shards:
             self._fit_directions(model, directions)
         steps = self._steps_done()
         if self.estimates and steps:
-            sums = self.sums(model, self._members(steps), steps)
+            sums = self.sums(model, present or self._members(steps), steps)
             self.apply(model, self._comm.total(sums, purpose))
 
     def sums(self, model: nn.Module, members: Sequence[int], steps: int) -> Tensor:
@@ -119,7 +115,7 @@ class BufferRefresh:
         if sampling:
             latest = range(steps, 0, -sampling.h)[: self._rounds(sampling)]
             return [node for step in latest for node in sampling.cohort(step)]
-        return self.present or self._comm.run_ids(range(self._comm.num_nodes))
+        return self._comm.run_ids(range(self._comm.num_nodes))
 
     def _rounds(self, sampling: Sampling) -> int:
         """How many cohorts supply one batch from each client."""

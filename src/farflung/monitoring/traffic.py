@@ -1,6 +1,7 @@
-"""Records a run's traffic, and prices it if the run was given a network."""
+"""Records a run's traffic and time, and prices the traffic if the run was given a network."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,8 +9,11 @@ from farflung.comm.ledger import Events, Ledger
 from farflung.comm.world import World
 from farflung.network.clock import run_clock
 from farflung.network.descriptions import Pricing
+from farflung.network.timeline import Timeline
 from farflung.nodes.nodes import Nodes
-from farflung.runfolder.folder import TRAFFIC, RunFolder
+from farflung.runfolder.files import write_text
+from farflung.runfolder.folder import TIMELINE, TRAFFIC, RunFolder
+from farflung.runfolder.timeline import header_line, moment_lines, read_timeline
 from farflung.runfolder.traffic import TrafficLines, TrafficRecord, read_traffic, upgrade
 
 
@@ -17,19 +21,39 @@ class TrafficRecorder:
     """`record` holds the traffic only if it is to be priced. The run folder gets it in any case."""
 
     def __init__(self, pricing: Pricing, ledger: Ledger, nodes: Nodes, folder: RunFolder | None, seed: int) -> None:
-        self._pricing, self._ledger, self.folder, self._seed = pricing, ledger, folder, seed
+        self._pricing = pricing
+        self._ledger = ledger
+        self._folder = folder
+        self._seed = seed
         self._lines = TrafficLines() if folder and folder.writer else None
         self._alike: dict[Events, Events] = {}
-        self._placement, self._sent_inside = nodes.placement, 0
+        self._placement = nodes.placement
+        self._sent_inside = 0
+        self._moments_written = 0
         self.record = TrafficRecord(ledger.num_nodes, nodes.placement.whole_layout.size * nodes.layout.dtype.itemsize)
 
-    def start(self, done: int) -> None:
+    def start(self, done: int, timeline: Timeline | None) -> None:
+        """Goes on from the folder's records of so many steps. An empty `timeline` gets their moments."""
         if self._lines and not done:
             self._lines.begin(self.record)
-        if self._lines and self.folder and done:
-            upgrade(self.folder.path / TRAFFIC)
-        if self.folder and done and self._pricing.names_links:
-            self.record = read_traffic(self.folder.path / TRAFFIC) or self.record
+        if self._folder and done:
+            if self._lines:
+                upgrade(self._folder.path / TRAFFIC)
+            if self._pricing.names_links:
+                self.record = read_traffic(self._folder.path / TRAFFIC) or self.record
+            stored = read_timeline(self._folder.path / TIMELINE) if timeline and not timeline.moments else None
+            if timeline and stored:
+                timeline.moments.extend(stored.moments)
+        self.follow(timeline)
+
+    def follow(self, timeline: Timeline | None) -> None:
+        """Records that timeline from now on, as it grows. A run that it has driven needs no pricing."""
+        if timeline is None or timeline is self.record.timeline:
+            return
+        self.record = dataclasses.replace(self.record, timeline=timeline)
+        self._moments_written = len(timeline.moments)
+        if self._folder and self._folder.writer:
+            write_text(self._folder.path / TIMELINE, header_line(timeline) + moment_lines(timeline.moments))
 
     def count(self, step: int, events: Events) -> None:
         if events and self._lines:
@@ -39,7 +63,7 @@ class TrafficRecorder:
 
     @contextlib.contextmanager
     def counting_inside(self) -> Iterator[None]:
-        """What a node's devices send each other outside it, for evaluation or a checkpoint, does not count."""
+        """Counts what a node's devices send each other inside it. Evaluation and checkpoints are left outside."""
         self._placement.take_bytes_sent()
         yield
         self._sent_inside += self._placement.take_bytes_sent()
@@ -52,11 +76,19 @@ class TrafficRecorder:
             self._sent_inside = 0
 
     def flush(self) -> None:
-        if self.folder and self._lines:
-            self.folder.append(TRAFFIC, "".join(self._lines.unwritten))
-            self._lines.unwritten.clear()
+        if not (self._folder and self._lines):
+            return
+        self._folder.append(TRAFFIC, "".join(self._lines.unwritten))
+        self._lines.unwritten.clear()
+        if self.record.timeline:
+            moments = self.record.timeline.moments
+            self._folder.append(TIMELINE, moment_lines(moments[self._moments_written :]))
+            self._moments_written = len(moments)
 
     def priced(self, steps: int, measured_step_seconds: float, warn: Callable[[str], None]) -> dict[str, Any]:
+        """The summary's figures of the run's time."""
+        if self.record.timeline:
+            return _time_in(self.record.timeline, steps)
         if not self._pricing.names_links:
             return {}
         if not self.record.covers(steps, self._ledger.per_node()):
@@ -66,3 +98,12 @@ class TrafficRecorder:
         step_seconds = self._pricing.step_seconds() or measured_step_seconds
         clock = run_clock(self.record.traffic, steps, network, step_seconds, self._seed)
         return {"network": network.description, **clock.summary()}
+
+
+def _time_in(timeline: Timeline, steps: int) -> dict[str, Any]:
+    clock = timeline.clock(steps)
+    if clock is None:
+        return {}
+    if timeline.step_seconds is None:
+        return {"run_seconds": clock.seconds, **{key: clock.summary()[key] for key in ("utilization", "goodput")}}
+    return {"network": timeline.network, **clock.summary()}

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +18,33 @@ from farflung.nodes.nodes import Nodes
 
 _NUMBERS_AT_ONCE = 2**21  # Bounds the scratch memory, whatever the model's size.
 
-Refresh = Callable[[nn.Module, list[str], Purpose], None]
 Evaluating = Callable[[], contextlib.AbstractContextManager[None]]
+Buffers = dict[str, Tensor]
+
+
+class Refresh:
+    """Fits a model's buffers to its weights, by passes over data. This base has no data, and leaves them as they are.
+
+    Attributes:
+        estimates: whether it estimates BatchNorm's statistics.
+    """
+
+    estimates = False
+
+    def __call__(self, model: nn.Module, directions: list[str], purpose: Purpose, present: Sequence[int]) -> None:
+        """`directions` names the unit vectors that still need it. With any nodes `present`, only their data counts."""
+
+    def among(self, comm: Comm) -> "Refresh":
+        """The same for the nodes of `comm`."""
+        return self
+
+    def sums(self, model: nn.Module, members: Sequence[int], steps: int) -> Tensor:
+        """Measures the statistics on this process's data, if it `estimates`. The results of processes add up."""
+        raise NotImplementedError
+
+    def apply(self, model: nn.Module, sums: Tensor) -> None:
+        """Sets the statistics from the total of all processes' `sums`."""
+        raise NotImplementedError
 
 
 class Consensus:
@@ -27,14 +52,8 @@ class Consensus:
 
     Args:
         borrow: its weights take no memory of their own, and are valid only until the next step.
-        refresh: adjusts the buffers of each new mean. It also gets the names of the directions that still need it.
+        refresh: adjusts the buffers of each new mean.
         evaluating: inside this, the nodes have the weights that are to be evaluated.
-
-    Attributes:
-        agreed: if it is set, the `state_dict` of a mean over more nodes than these, which stands in for theirs.
-        server_weights: if they are set, they stand in for the mean of the nodes' weights.
-        counted: if they are set, the ids of the only nodes whose buffers count.
-        node_buffers: if they are set, they stand in for the buffers of these nodes.
     """
 
     def __init__(
@@ -45,65 +64,62 @@ class Consensus:
         refresh: Refresh | None = None,
         evaluating: Evaluating = contextlib.nullcontext,
     ) -> None:
-        self._nodes, self._comm, self._refresh, self.evaluating = nodes, comm, refresh, evaluating
+        self._nodes = nodes
+        self._comm = comm
+        self._refresh = refresh or Refresh()
+        self.evaluating = evaluating
         self.model = replicate(nodes.modules[0], keep_names=True).eval()
-        self._weights = nodes.grads[0] if borrow else torch.empty_like(nodes.params[0])
-        self.agreed: dict[str, Any] | None = None
-        self.server_weights: Tensor | None = None
-        self.counted: list[int] | None = None
-        self.node_buffers: list[dict[str, Tensor]] | None = None
+        self._weights = nodes.scratch_row() if borrow else torch.empty_like(nodes.weights(0))
         self._show_weights()
 
     def state_dict(self) -> dict[str, Any]:
         return {"weights": self._weights, "buffers": dict(self.model.named_buffers())}
 
     @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._load_extra_state()
+        self._weights.copy_(state["weights"])
+        self._show_weights()
+        for name, buffer in self.model.named_buffers():
+            buffer.data = state["buffers"][name].clone()
+
+    @torch.no_grad()
     def load_weights(self, purpose: Purpose = "evaluation") -> None:
-        nodes, comm = self._nodes, self._comm
-        if self.server_weights is not None:
-            self._weights.copy_(self.server_weights)
-            self._show_weights()
-            return
+        """Loads the mean of the nodes' weights."""
+        nodes = self._nodes
         pieces = -(-nodes.placement.whole_layout.size // _NUMBERS_AT_ONCE)
+        pairs = zip(self._weights.tensor_split(pieces), nodes.params.tensor_split(pieces, 1), strict=True)
         with self.evaluating():
-            for ours, rows in zip(
-                self._weights.tensor_split(pieces), nodes.params.tensor_split(pieces, 1), strict=True
-            ):
-                ours.copy_(rows[0] if nodes.identical else comm.exact_mean(rows, purpose))
+            for ours, rows in pairs:
+                ours.copy_(rows[0] if nodes.identical else self._comm.exact_mean(rows, purpose))
         self._show_weights()
 
     @torch.no_grad()
-    def load_mean(self, purpose: Purpose = "evaluation") -> None:
-        """The mean of the nodes' weights, with buffers that suit it."""
-        nodes, directions = self._nodes, []
-        for name, part in nodes.modules[0].named_modules():
-            if has_extra_state(part):
-                self.model.get_submodule(name).set_extra_state(copy.deepcopy(part.get_extra_state()))
-        if self.agreed:
-            self._weights.copy_(self.agreed["weights"])
-            self._show_weights()
-            for name, buffer in self.model.named_buffers():
-                buffer.data = self.agreed["buffers"][name].clone()
-            return
-        self.load_weights(purpose)
-        for name, (mean, is_direction) in self.mean_buffers(purpose).items():
-            self.model.get_buffer(name).data = mean
-            directions += [name] * is_direction
-        if directions:
-            with nodes.placement.computing(self.model):
-                directions = fit_spectral_norms(self.model, directions)
-        if self._refresh:
-            self._refresh(self.model, directions, purpose)
+    def load_mean(
+        self,
+        purpose: Purpose = "evaluation",
+        weights: Tensor | None = None,
+        buffers: list[Buffers] | None = None,
+        present: Sequence[int] = (),
+    ) -> None:
+        """Loads the mean of the nodes' weights, with buffers that suit it.
 
-    def mean_buffers(self, purpose: Purpose) -> dict[str, tuple[Tensor, bool]]:
-        """Each with whether it is a direction on which the nodes disagree."""
-        modules, given, names = self._nodes.modules, self.node_buffers, dict(self.model.named_buffers())
-        if self.counted and len(self.counted) < self._comm.num_nodes:
-            given = [{name: self._buffer_of(node, name) for name in names} for node in self.counted]
-        if given:
-            alone = Comm(len(given), LocalTransport(), Threads())
-            return {name: combined([each[name] for each in given], alone, purpose) for name in names}
-        return {name: combined([module.get_buffer(name) for module in modules], self._comm, purpose) for name in names}
+        Args:
+            weights: a server's, which stand in for that mean.
+            buffers: those of the only nodes that count.
+            present: the only nodes whose data counts.
+        """
+        self._load_extra_state()
+        if weights is None:
+            self.load_weights(purpose)
+        else:
+            self._weights.copy_(weights)
+            self._show_weights()
+        directions = self._load_buffers(purpose, buffers)
+        if directions:
+            with self._nodes.placement.computing(self.model):
+                directions = fit_spectral_norms(self.model, directions)
+        self._refresh(self.model, directions, purpose, present)
 
     @torch.no_grad()
     def load_node(self, row: int) -> bool:
@@ -120,11 +136,34 @@ class Consensus:
         """The tensors of the model's `state_dict`. Where a node is sharded, they are whole only if `wanted`."""
         return self._nodes.placement.whole_weights(tensors_of(self.model), wanted)
 
-    def _buffer_of(self, node: int, name: str) -> Tensor:
+    def buffers_of(self, node: int) -> Buffers:
+        """Gives every process a copy of that node's buffers."""
         ids = self._comm.ids
-        buffer = self._nodes.modules[node - ids.start if node in ids else 0].get_buffer(name)
-        self._comm.copy_from(node, buffer := buffer.clone(memory_format=torch.contiguous_format))
-        return buffer
+        module = self._nodes.modules[node - ids.start if node in ids else 0]
+        buffers = {}
+        for name, _ in self.model.named_buffers():
+            buffers[name] = module.get_buffer(name).clone(memory_format=torch.contiguous_format)
+            self._comm.copy_from(node, buffers[name])
+        return buffers
+
+    def _load_extra_state(self) -> None:
+        for name, part in self._nodes.modules[0].named_modules():
+            if has_extra_state(part):
+                self.model.get_submodule(name).set_extra_state(copy.deepcopy(part.get_extra_state()))
+
+    def _load_buffers(self, purpose: Purpose, given: list[Buffers] | None) -> list[str]:
+        """Combines the nodes' buffers. Gives the names of those that are directions on which the nodes disagree."""
+        comm = Comm(len(given), LocalTransport(), Threads()) if given else self._comm
+        directions = []
+        for name, buffer in self.model.named_buffers():
+            if given:
+                copies = [buffers[name] for buffers in given]
+            else:
+                copies = [module.get_buffer(name) for module in self._nodes.modules]
+            buffer.data, is_direction = combined(copies, comm, purpose)
+            if is_direction:
+                directions.append(name)
+        return directions
 
     def _show_weights(self) -> None:
         """A parameter of the rows' type views them, and a narrower one gets a copy."""

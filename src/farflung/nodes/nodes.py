@@ -88,7 +88,7 @@ class Nodes:
         self.metrics: dict[str, Tensor] = {}
         self.counts = torch.ones_like(self.losses)
 
-    def seat(self, ids: Sequence[int]) -> None:
+    def assign(self, ids: Sequence[int]) -> None:
         """Gives the first rows to these nodes, of which there may be none. Further `modules` stand idle."""
         self.ids, (params, grads, has_grad) = ids, self._rows
         self.params, self.grads, self.has_grad = params[: len(ids)], grads[: len(ids)], has_grad[: len(ids)]
@@ -97,8 +97,9 @@ class Nodes:
     def only(self, rows: list[int]) -> "Nodes":
         """For looking at some of them. It has a copy of their weights."""
         some = copy.copy(self)
-        some.ids, some.modules = [self.ids[row] for row in rows], [self.modules[row] for row in rows]
-        some.params = self.params[rows]
+        some.ids = [self.ids[row] for row in rows]
+        some.modules = [self.modules[row] for row in rows] or self.modules[:1]  # One shows the model's form.
+        some.params = self.params if self.identical else self.params[rows]
         return some
 
     def __len__(self) -> int:
@@ -111,6 +112,19 @@ class Nodes:
 
     def weights(self, row: int) -> Tensor:
         return self._rows[0][0 if self.identical else row]
+
+    def scratch_row(self) -> Tensor:
+        """A row that is free between steps."""
+        return self._rows[1][0]
+
+    def export_gradients(self) -> dict[str, Tensor]:
+        """What the stages read of this step's backward passes. The tensors are live, not copies."""
+        return {"grads": self.grads, "has_grad": torch.from_numpy(self.has_grad), "counts": self.counts}
+
+    def import_gradients(self, saved: Mapping[str, Tensor]) -> None:
+        live = self.export_gradients()
+        for name, values in saved.items():
+            live[name].copy_(values)
 
     def collect_grads(self, row: int) -> None:
         """Moves what backward left on a node's module into its row of `grads`."""

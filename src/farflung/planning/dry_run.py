@@ -23,7 +23,7 @@ from farflung.models.meta import META, MetaMode
 from farflung.nodes.consensus import Consensus
 from farflung.nodes.nodes import Nodes
 from farflung.optim.factory import OptimizerFactory
-from farflung.strategies.cohorts import Cohorts, sampling_of
+from farflung.rounds.sampled import Cohorts, sampling_of
 from farflung.strategies.core import Context, RunSettings, Stage, Strategy
 from farflung.strategies.pipeline import Pipeline
 from farflung.training.length import RunLength
@@ -84,7 +84,7 @@ class DryStages:
             measured_step = min(steps, self.first_steps)
             for step in range(1, steps + 1):
                 if cohorts and cohorts.changes_at(step):
-                    cohorts.seat(step)
+                    cohorts.assign(step)
                 events = pipeline.run(step, self._rate(step))
                 if events:
                     traffic[step] = distinct.setdefault(events, events)

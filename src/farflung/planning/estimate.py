@@ -28,9 +28,9 @@ from farflung.planning.account import Memory
 from farflung.planning.asynchronous import largest_reply
 from farflung.planning.dry_run import DryRun, DryStages, StageBytes
 from farflung.planning.workload import Workload
+from farflung.rounds.sampled import Sampling, sampling_of
 from farflung.strategies.asynchronous import AsyncStrategy
 from farflung.strategies.catalog import make_strategy
-from farflung.strategies.cohorts import Sampling, sampling_of
 from farflung.strategies.core import Strategy
 from farflung.strategies.parts.distributed_shampoo import state_shards
 from farflung.training.job import Job, for_node_count, optimizer_factory

@@ -8,27 +8,34 @@ from typing import Self
 from pydantic import BaseModel, model_validator
 
 from farflung._util.validation import CountOrZero
+from farflung.comm.live.messages import Position
 from farflung.runfolder.versioned import read_versioned, write_versioned
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MEMBERS = "members.json"
 
 
 class Change(BaseModel):
-    """From this round on, `nodes` took part. In this one, the `healed` got the state of the first of them.
+    """From this round on, `nodes` took part. After this step, the `healed` got the state of the first.
 
     `after` is the step of the round before it.
     """
 
     step: CountOrZero
     closing: bool
+    stage: CountOrZero = 0
+    fragment: CountOrZero = 0
     after: CountOrZero
     nodes: list[CountOrZero]
     healed: list[CountOrZero]
 
+    @property
+    def position(self) -> Position:
+        return Position(self.step, self.closing, self.stage, self.fragment)
+
 
 class MemberLog(BaseModel):
-    """It goes up to `step`. `rounds` and `missed`, which is by node, count the strategy's rounds."""
+    """It goes up to `step`. `rounds` and `missed`, which is by node, count the steps that end a round."""
 
     first_weights: str
     step: CountOrZero = 0
@@ -38,10 +45,10 @@ class MemberLog(BaseModel):
 
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
-        places = [(each.step, each.closing) for each in self.changes]
+        places = [each.position for each in self.changes]
         if (
             places != sorted({*places})
-            or places[:1] not in ([], [(0, False)])
+            or places[:1] not in ([], [Position(0)])
             or not all(
                 each.nodes and each.nodes == sorted({*each.nodes}) and max(each.nodes + each.healed) < len(self.missed)
                 for each in self.changes
@@ -50,20 +57,24 @@ class MemberLog(BaseModel):
             raise ValueError
         return self
 
-    def add(self, step: int, closing: bool, nodes: Sequence[int], healed: Sequence[int]) -> None:
-        after, self.step = self.step, step
+    def add(self, position: Position, nodes: Sequence[int], healed: Sequence[int]) -> None:
+        after = self.step
+        self.step = position.step
         if healed or not self.changes or self.changes[-1].nodes != nodes:
-            self.changes.append(Change(step=step, closing=closing, after=after, nodes=list(nodes), healed=list(healed)))
-        if step and not closing:
-            present, self.rounds = {*nodes}, self.rounds + 1
+            self.changes.append(Change(**position._asdict(), after=after, nodes=list(nodes), healed=list(healed)))
+        if position.step > after and not position.closing:
+            present = {*nodes}
+            self.rounds += 1
             self.missed = [count + (node not in present) for node, count in enumerate(self.missed)]
 
-    def at(self, step: int, closing: bool) -> Change:
-        change = self.changes[
-            bisect.bisect(self.changes, (step, closing), key=lambda each: (each.step, each.closing)) - 1
-        ]
-        same = (change.step, change.closing) == (step, closing)
-        return change if same else change.model_copy(update={"healed": []})
+    def members_at(self, position: Position) -> list[int]:
+        return self.changes[bisect.bisect(self.changes, position, key=lambda each: each.position) - 1].nodes
+
+    def heals_after(self, step: int, closing: bool) -> list[Change]:
+        """The rounds of that step, or its closing one, in which some nodes joined."""
+        start = bisect.bisect_left(self.changes, (step, closing), key=lambda each: each.position[:2])
+        stop = bisect.bisect_right(self.changes, (step, closing), key=lambda each: each.position[:2])
+        return [change for change in self.changes[start:stop] if change.healed]
 
     def training_in(self, step: int) -> list[int]:
         """The nodes whose work in this step went into a round."""

@@ -10,7 +10,7 @@ from farflung.errors import BadInputError
 from farflung.runfolder.actions import ActionLog
 from farflung.runfolder.checkpoint import Checkpoint, DamagedError, checkpoints_in
 from farflung.runfolder.folder import CHECKPOINTS
-from farflung.runfolder.identity import FINGERPRINT, RunIdentity, Scope
+from farflung.runfolder.identity import CONTENT, FINGERPRINT, RunIdentity, Scope
 from farflung.runfolder.members import MemberLog
 from farflung.runfolder.migrations import identity as migrations
 from farflung.strategies.core import Strategy
@@ -28,7 +28,7 @@ def require_hosts_agree(transport: Transport, identity: RunIdentity) -> None:
 
 def require_same_config(folder: Path, config: Mapping[str, Any], now: RunIdentity, strategy: Strategy) -> None:
     """Compares a resume with the folder's settings. Those hold no contents, so places are left to the checkpoint."""
-    stored = migrations.comparable(RunIdentity(config), now, strategy).without_settings(now.places)
+    stored = _comparable(RunIdentity(config), now, strategy).without_settings(now.places)
     difference = stored.diff(RunIdentity(now.settings), Scope.RESUME)
     if difference:
         raise _cannot_resume(folder, _since_that_run(difference))
@@ -43,7 +43,7 @@ def require_resumable(
         frozen_checksum: gives the `checksum` of the model's frozen weights. Only some older checkpoints need it.
     """
     stored = RunIdentity.from_record(checkpoint.manifest)
-    difference = migrations.comparable(stored, now, strategy).diff(now, Scope.RESUME)
+    difference = _comparable(stored, now, strategy).diff(now, Scope.RESUME)
     if difference:
         raise _cannot_resume(folder, _since_that_run(difference))
     if migrations.base_has_changed(stored.facts, frozen_checksum):
@@ -72,6 +72,19 @@ def stored_identity(run: Path) -> RunIdentity:
         except DamagedError:
             continue
     return RunIdentity()
+
+
+def search_identity(facts: Mapping[str, str], now: RunIdentity) -> RunIdentity:
+    """Gives the identity in a search's flat facts."""
+    contents = {key: value for key, value in facts.items() if key.startswith(CONTENT)}
+    others = {key: value for key, value in facts.items() if key not in contents}
+    todays = {CONTENT + option: now.facts[CONTENT + option] for option in now.places}
+    return RunIdentity(others, migrations.search_contents(contents, todays))
+
+
+def _comparable(stored: RunIdentity, now: RunIdentity, strategy: Strategy) -> RunIdentity:
+    settings = migrations.comparable_settings(stored.settings, now.places - stored.places, strategy)
+    return RunIdentity(settings, migrations.comparable_facts(stored.facts))
 
 
 def _since_that_run(difference: Difference) -> str:

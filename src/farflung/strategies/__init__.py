@@ -2,7 +2,7 @@
 
 from farflung.comm.graph import Graph
 from farflung.strategies.asynchronous import AsyncStrategy
-from farflung.strategies.core import Context, Range, Stage, Strategy
+from farflung.strategies.core import Context, Range, Stage, Strategy, Sync
 from farflung.strategies.parts.aggregators import Aggregator
 from farflung.strategies.parts.averaging import Average
 from farflung.strategies.parts.codecs import Codec
@@ -36,5 +36,6 @@ __all__ = [
     "Stage",
     "Step",
     "Strategy",
+    "Sync",
     "Update",
 ]

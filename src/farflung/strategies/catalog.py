@@ -8,7 +8,8 @@ from typing import Any, cast
 from farflung._util.choices import Catalog, Named, describe
 from farflung.errors import BadInputError
 from farflung.strategies.async_diloco import AsyncDiLoCo
-from farflung.strategies.core import Strategy
+from farflung.strategies.asynchronous import AsyncStrategy
+from farflung.strategies.core import Stage, Strategy
 from farflung.strategies.ddp import DDP
 from farflung.strategies.decoupled_diloco import DecoupledDiLoCo
 from farflung.strategies.demo import DeMo
@@ -105,8 +106,20 @@ def default_optimizer(strategy: Any) -> str | None:
     return None
 
 
+def needs_all_nodes(strategy: Strategy) -> bool:
+    """Whether one of its stages says that it communicates other than through a `Sync`."""
+    return any(isinstance(stage, Stage) and stage.needs_all_nodes for stage in strategy.stages())
+
+
+def survives_outages(strategy: Strategy) -> bool:
+    """Whether its rounds can go on without some nodes, as far as its stages declare."""
+    return not isinstance(strategy, AsyncStrategy) and (strategy.survives_outages or not needs_all_nodes(strategy))
+
+
 def strategy_traits(strategy: str | Strategy) -> dict[str, Any]:
     """What the needs of other options ask about it."""
     kind = STRATEGIES.find(strategy)[1] if isinstance(strategy, str) else strategy
-    own_update, survives_outages = (getattr(kind, name, False) for name in ("own_update", "survives_outages"))
-    return {"takes_optimizer": not own_update, "survives_outages": survives_outages}
+    traits = {"takes_optimizer": not getattr(kind, "own_update", False)}
+    with contextlib.suppress(BadInputError):  # Its name alone may not make it.
+        traits["survives_outages"] = survives_outages(make_strategy(strategy))
+    return traits

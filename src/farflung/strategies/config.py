@@ -17,11 +17,7 @@ from farflung.errors import BadInputError
 from farflung.strategies.catalog import STRATEGIES, default_optimizer, strategy_traits
 from farflung.strategies.core import Strategy
 
-OUTAGES = Need(
-    "survives_outages",
-    "needs fedavg, qsr, gossip, the DiLoCo family, or your own with survives_outages. Others cannot run with outages. "
-    "For an asynchronous strategy, put failures in the network file.",
-)
+OUTAGES = Need("survives_outages", "needs a strategy whose rounds can go on without some nodes. Choose another.")
 
 
 def _refuse_class(strategy: object) -> None:

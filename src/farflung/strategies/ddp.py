@@ -41,6 +41,7 @@ class Bfloat16Mean(Stage):
     """The sum is taken in at least float32 and in the nodes' order, so it is the same in every layout."""
 
     works_on_shards = True
+    needs_all_nodes = True
     traffic_key = same_in_every_step
 
     def __call__(self, ctx: Context) -> None:

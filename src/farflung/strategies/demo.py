@@ -44,6 +44,8 @@ class DecoupledMomentum(Stage):
     """The DCT is linear, so δ is kept as coefficients. That saves each node the inverse transform."""
 
     traffic_key = same_in_every_step
+    needs_all_nodes = True
+    per_tensor = ("residuals",)
 
     def __init__(self, options: DeMo) -> None:
         self.options = options

@@ -82,6 +82,9 @@ class DGC(Strategy):
 
 
 class CompressedMomentum(Stage):
+    needs_all_nodes = True
+    per_weight = ("u", "v", "vector_momentum", "decay_momentum")
+
     def __init__(self, options: DGC) -> None:
         self.options = options
 

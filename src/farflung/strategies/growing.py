@@ -4,54 +4,63 @@ from typing import Any
 
 from torch import Tensor
 
+from farflung._util.trees import tensors_in
 from farflung.nodes.layout import FlatLayout
+from farflung.strategies.core import Stage
+from farflung.strategies.parts.outer_step import OuterOptimizer
+from farflung.strategies.pipeline import Pipeline
 
 
 class Growth:
-    """`lost` gets the name of each stage of whose state a part has no counterpart, and so starts afresh."""
+    """Goes by what each stage declares as `per_weight` and `per_tensor`.
 
-    def __init__(self, old: FlatLayout, new: FlatLayout) -> None:
-        self._old, self._new, self.lost = old, new, set[str]()
+    Attributes:
+        lost: the names of the stages of whose state a part has no counterpart, and so starts afresh.
+    """
+
+    def __init__(self, old: FlatLayout, pipeline: Pipeline) -> None:
+        self._old = old
+        self._new = pipeline.ctx.layout
+        self._stages = pipeline.named_stages
+        self.lost = set[str]()
 
     def of_stages(self, saved: dict[str, Any], fresh: dict[str, Any]) -> dict[str, Any]:
-        """The exported state of the stages, with what a fresh start gives for the new parameters."""
-        stages = {name: self._grown(tree, fresh["stages"].get(name), name) for name, tree in saved["stages"].items()}
+        """Gives the exported state of the stages, with what a `fresh` start has for the new parameters."""
+        stages = {}
+        for name, entries in saved["stages"].items():
+            new_entries = fresh["stages"].get(name, {})
+            stages[name] = {key: self._grown(name, key, entries[key], new_entries.get(key)) for key in entries}
         return saved | {"stages": stages}
 
-    def _grown(self, saved: Any, fresh: Any, stage: str) -> Any:
-        old, new = self._old, self._new
-        if isinstance(saved, dict) and saved.keys() >= {"tensors", "groups", "other"}:
-            return saved | {"groups": fresh["groups"]}  # An optimizer's state goes by name.
-        if isinstance(saved, dict) and isinstance(fresh, dict):
-            return {key: self._grown(item, fresh.get(key), stage) for key, item in saved.items()}
-        if _is_plain(saved) and (_is_plain(fresh) or saved is not None) and not _is_table(saved):
+    def _grown(self, name: str, key: str, saved: Any, fresh: Any) -> Any:
+        stage = self._stages[name]
+        if _is_optimizer(stage, key):
+            return saved | {"groups": fresh["groups"]}  # Its state goes by the tensors' names.
+        if stage.is_per_weight(key) and isinstance(saved, Tensor) and isinstance(fresh, Tensor) and saved.ndim:
+            return self._longer_row(saved, fresh)
+        if key in stage.per_tensor:
+            by_name = dict(zip(_filled(self._old), saved, strict=True))
+            return [by_name.get(tensor, item) for tensor, item in zip(_filled(self._new), fresh, strict=True)]
+        if _shapes(saved) == _shapes(fresh):
             return saved
-        if isinstance(saved, Tensor) and isinstance(fresh, Tensor):
-            if saved.shape[-1:] == (old.size,) and fresh.shape == (*saved.shape[:-1], new.size):
-                views = dict(zip(new.names, new.views(grown := fresh.clone()), strict=True))
-                for name, view in zip(old.names, old.views(saved), strict=True):
-                    views[name].copy_(view)
-                return grown
-            if saved.shape == fresh.shape:
-                return saved
-        if _is_list_of(saved, len(old.names)) and _is_list_of(fresh, len(new.names)):
-            by_name = dict(zip(old.names, saved, strict=True))
-            items = [by_name.get(name, item) for name, item in zip(new.names, fresh, strict=True)]
-            if [item.shape for item in items] == [item.shape for item in fresh]:
-                return items
-        if not _is_plain(saved):
-            self.lost.add(stage)
+        self.lost.add(name)
         return fresh
 
+    def _longer_row(self, saved: Tensor, fresh: Tensor) -> Tensor:
+        row = fresh.clone()
+        views = dict(zip(self._new.names, self._new.views(row), strict=True))
+        for name, view in zip(self._old.names, self._old.views(saved), strict=True):
+            views[name].copy_(view)
+        return row
 
-def _is_plain(tree: Any) -> bool:
-    return all(map(_is_plain, tree)) if isinstance(tree, list | tuple) else not isinstance(tree, Tensor | dict)
+
+def _is_optimizer(stage: Stage, key: str) -> bool:
+    return any(isinstance(vars(state).get(key), OuterOptimizer) for state in (stage.shared, stage.per_node))
 
 
-def _is_list_of(tree: Any, tensors: int) -> bool:
-    return isinstance(tree, list) and len(tree) == tensors and all(isinstance(item, Tensor) for item in tree)
+def _filled(layout: FlatLayout) -> list[str]:
+    return [name for name, shape in zip(layout.names, layout.shapes, strict=True) if shape.numel()]
 
 
-def _is_table(tree: Any) -> bool:
-    """Empty places, one for each part of the model."""
-    return isinstance(tree, list) and bool(tree) and all(item is None for item in tree)
+def _shapes(tree: Any) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in tensors_in(tree)]

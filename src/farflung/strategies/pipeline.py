@@ -1,5 +1,6 @@
 """Runs a strategy's stages, and saves and restores their state and the optimizer's."""
 
+import contextlib
 import types
 from collections.abc import Callable
 from typing import Any
@@ -9,17 +10,27 @@ import torch
 import farflung.strategies.state as state
 from farflung._util.profiling import phase
 from farflung._util.trees import map_tensors
-from farflung.comm.ledger import Events
+from farflung.comm.ledger import Events, OutsideRoundError
 from farflung.errors import BadInputError
 from farflung.strategies.core import Context, Stage, Strategy
 from farflung.strategies.parts.stages import Clip
 
 
 class Pipeline:
+    """A strategy's stages, started on this process's nodes.
+
+    Attributes:
+        position: the index of the stage that runs, or that ran last.
+        optimizer_is: whether the inner optimizer's state is shared or per node. None if there is no such optimizer.
+        only_in_rounds: nodes may be absent, so a stage may communicate only through a `Sync`.
+    """
+
     def __init__(self, strategy: Strategy, ctx: Context) -> None:
         self.ctx = ctx
         self.strategy = strategy
-        self._optimizer_is = None if strategy.own_update else "shared" if strategy.identical else "per node"
+        self.optimizer_is = None if strategy.own_update else "shared" if strategy.identical else "per node"
+        self.only_in_rounds = ctx.plan.outages is not None and not strategy.survives_outages
+        self.position = 0
         self.stages = list(strategy.stages())
         if ctx.plan.clip_norm is not None and not any(isinstance(stage, Clip) for stage in self.stages):
             raise BadInputError(f"{type(strategy).__name__} has no Clip stage. Add one, or leave out clip_norm.")
@@ -29,15 +40,34 @@ class Pipeline:
             self._start(stage)
         self.export_row(0)  # State of the wrong form should fail now, and not at the first checkpoint.
 
-    def run(self, step: int, lr: float, done: int = 0, until: int | None = None) -> Events:
-        """Runs the stages but the first `done`, and none from `until` on, and gives what the step has sent."""
-        self.ctx.begin_step(step, lr)
-        with torch.no_grad(), phase("strategy"), self.ctx.nodes.updating():
-            for stage in self.stages[done:until]:
-                self._run_stage(stage)
-        if events := self.ctx.comm.ledger.end_step():
-            self.ctx.placement.after_sync(self.ctx.params)
+    def run(self, step: int, lr: float, first: int = 0) -> Events:
+        """Runs the stages from the index `first` on, and gives what the step has sent."""
+        ctx = self.ctx
+        ledger = ctx.comm.ledger
+        ctx.begin_step(step, lr)
+        ledger.is_closed = self.only_in_rounds
+        try:
+            with torch.no_grad(), phase("strategy"), ctx.nodes.updating():
+                for position in range(first, len(self.stages)):
+                    self.position = position
+                    self._run_stage(self.stages[position])
+        except OutsideRoundError:
+            raise BadInputError(
+                f"The stage {state.name_of(self.stages[self.position])} communicates outside a round, so it cannot go "
+                "on while nodes are absent. Derive it from Sync, and communicate in its prepare."
+            ) from None
+        finally:
+            ledger.is_closed = False
+        events = ledger.end_step()
+        if events:
+            ctx.placement.after_sync(ctx.params)
         return events
+
+    def evaluating(self) -> contextlib.AbstractContextManager[None]:
+        """Inside it, the nodes have the weights that are to be evaluated. The user's own loop sees to that itself."""
+        if self.optimizer_is is None or self.ctx.adopts_optimizer:
+            return contextlib.nullcontext()
+        return self.ctx.optimizers.evaluating()
 
     def _run_stage(self, stage: Stage | Callable[[Context], None]) -> None:
         stage(self.ctx)
@@ -53,7 +83,7 @@ class Pipeline:
         return {
             "ledger": {"totals": dict(ledger.totals), "syncs": ledger.syncs},
             "stages": {name: state.export_shared(own) for name, own in self._states("shared").items() if own},
-            "optimizer": self.ctx.optimizers.export_row(0) if self._optimizer_is == "shared" else None,
+            "optimizer": self.ctx.optimizers.export_row(0) if self.optimizer_is == "shared" else None,
         }
 
     def export_stages(self, row: int) -> dict[str, Any]:
@@ -71,7 +101,7 @@ class Pipeline:
     def export_row(self, row: int) -> dict[str, Any]:
         return {
             "stages": self.export_stages(row),
-            "optimizer": self.ctx.optimizers.export_row(row) if self._optimizer_is == "per node" else None,
+            "optimizer": self.ctx.optimizers.export_row(row) if self.optimizer_is == "per node" else None,
         }
 
     @torch.no_grad()
@@ -80,14 +110,14 @@ class Pipeline:
         for own, saved in self._paired("shared", tree["stages"]):
             own.update(state.import_shared(own, saved, ledger))
         ledger.totals, ledger.syncs = dict(tree["ledger"]["totals"]), tree["ledger"]["syncs"]
-        if self._optimizer_is == "shared":
+        if self.optimizer_is == "shared":
             self.ctx.optimizers.import_row(0, tree["optimizer"])
 
     @torch.no_grad()
     def import_row(self, row: int, tree: dict[str, Any]) -> None:
         for own, saved in self._paired("per_node", tree["stages"]):
             own.update(state.import_row(own, saved, row, len(self.ctx.node_ids)))
-        if self._optimizer_is == "per node":
+        if self.optimizer_is == "per node":
             self.ctx.optimizers.import_row(row, tree["optimizer"])
 
     def start_added_stages(self, warn: Callable[[str], None]) -> None:

@@ -43,6 +43,9 @@ class PowerSGD(Strategy):
 
 
 class LowRankMean(Stage):
+    needs_all_nodes = True
+    per_weight = ("error",)
+
     def __init__(self, options: PowerSGD) -> None:
         self.options = options
 

@@ -3,16 +3,17 @@ from collections.abc import Hashable
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from farflung._util.validation import Count, CountOrZero, NonNegative, Positive
 from farflung.errors import BadInputError
 from farflung.optim.schedules import end_of_part
-from farflung.strategies.core import Context, Stage, Strategy
+from farflung.strategies.core import Context, Rounds, Stage, Strategy, Sync
 from farflung.strategies.core.search_space import CODECS, Range, SearchSpace
 from farflung.strategies.parts.averaging import average_
 from farflung.strategies.parts.codecs import CodecSpec, make_codec
 from farflung.strategies.parts.outer_sync import OuterSync
-from farflung.strategies.parts.stages import Clip, Rounds, Step
+from farflung.strategies.parts.stages import Clip, Step
 
 
 class QSR(Strategy):
@@ -94,25 +95,24 @@ class GrowingRounds(Stage):
         return int(self.shared.number) if ctx.step == self.shared.last_step else 0
 
 
-class AverageMoment(Stage):
+class AverageMoment(Sync[list[tuple[Tensor, Tensor]]]):
+    """Averages the entry `key` of the inner optimizer's state."""
+
     elementwise = True
 
     def __init__(self, rounds: Rounds, key: str) -> None:
-        self.rounds, self.key = rounds, key
+        super().__init__(rounds)
+        self.key = key
 
     def start(self, ctx: Context) -> None:
         if not isinstance(ctx.optimizers.first, torch.optim.Adam | torch.optim.RAdam | torch.optim.NAdam):
             raise BadInputError("average_m and average_v average Adam's moments. Use adamw or adam, or leave them out.")
 
-    def is_due(self, ctx: Context) -> bool:
-        return bool(self.rounds.ended(ctx))
-
     def traffic_key(self, ctx: Context) -> Hashable:
         return None if ctx.plan.outages else bool(self.rounds.ended(ctx))
 
-    def __call__(self, ctx: Context) -> None:
-        if not (number := self.rounds.ended(ctx)) or not (present := ctx.present(number)):
-            return
+    def prepare(self, ctx: Context, fragment: int, members: list[int]) -> list[tuple[Tensor, Tensor]]:
+        """Gives each moment with its mean."""
         stacked = ctx.grads.zero_()  # The gradients have been used.
         pairs = [
             (state[self.key], view)
@@ -122,6 +122,9 @@ class AverageMoment(Stage):
         ]
         for moment, view in pairs:
             view.copy_(moment)
-        average_(ctx, stacked, [present])
-        for moment, view in pairs:
-            moment.copy_(view)
+        average_(ctx, stacked, [members])
+        return pairs
+
+    def commit(self, ctx: Context, prepared: list[tuple[Tensor, Tensor]]) -> None:
+        for moment, mean in prepared:
+            moment.copy_(mean)

@@ -42,6 +42,9 @@ class SCAFFOLD(Periodic):
 
 
 class CorrectedStep(Stage):
+    needs_all_nodes = True
+    per_weight = ("control", "rates")
+
     def __init__(self, weight_decay: float, sync: OuterSync) -> None:
         self.weight_decay, self.sync = weight_decay, sync
         self.elementwise = sync.elementwise

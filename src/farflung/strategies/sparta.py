@@ -36,6 +36,7 @@ class SPARTA(Strategy):
 
 class SparseAverage(Stage):
     works_on_shards = True
+    needs_all_nodes = True
 
     def __init__(self, options: SPARTA) -> None:
         self.options, self.rounds = options, Every(options.interval)

@@ -15,6 +15,11 @@ from farflung.strategies.core import Stage
 _ARRIVED = "<arrived>"
 
 
+def name_of(stage: object) -> str:
+    """The name of a stage's class, or of a stage that is a function."""
+    return getattr(stage, "__name__", type(stage).__name__)
+
+
 def by_name(stages: Sequence[Stage]) -> dict[str, Stage]:
     """Stages of one name are numbered, with their count, so that none gets another's state when one is added."""
     names = [stage.state_name or type(stage).__name__ for stage in stages]

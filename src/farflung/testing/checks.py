@@ -14,8 +14,8 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from farflung.errors import RunFailedError
+from farflung.rounds.sampled import sampling_of
 from farflung.strategies.asynchronous import AsyncStrategy
-from farflung.strategies.cohorts import sampling_of
 from farflung.strategies.core import Strategy
 from farflung.testing.problem import (
     NODES,

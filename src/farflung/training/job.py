@@ -18,19 +18,19 @@ from farflung.nodes.layout import FlatLayout
 from farflung.nodes.modules import trainable
 from farflung.optim.factory import OptimizerFactory, peak_rate
 from farflung.optim.schedules import SCHEDULES
+from farflung.rounds.sampled import Sampling, sampling_of
 from farflung.runfolder.identity import INPUTS
+from farflung.sharding.overview import overview
 from farflung.sharding.spmd import require_devices
 from farflung.strategies.asynchronous import AsyncStrategy
 from farflung.strategies.catalog import describe_strategy, make_strategy, strategy_traits
-from farflung.strategies.cohorts import Sampling, sampling_of
 from farflung.strategies.core import Strategy
-from farflung.training.asynchrony import check_asynchronous
+from farflung.training import refusals
 from farflung.training.default_optimizer import names_an_optimizer, optimizer_spec, steps_for_muon
 from farflung.training.devices import choose_device, nccl_refusal
 from farflung.training.initial_model import initial_model
 from farflung.training.job_facts import content_facts, model_facts, network_facts, optimizer_facts
 from farflung.training.length import RunLength, run_length
-from farflung.training.membership import require_live_strategy
 from farflung.training.process_layout import check_sharding, choose_layout
 from farflung.training.saved_inputs import brings_own_base, datasets_for, inputs_record
 
@@ -52,13 +52,16 @@ class Job:
         options.check_needs(has_folder=options.out is not None)
         if options.loss:
             check_loss(options.loss)
-        self.layout, self.started = choose_layout(options, launch), started
-        self.num_nodes = self.layout.num_nodes
+        self.started = started
         self._strategy_as_given = make_strategy(options.strategy)
+        self.traits = refusals.traits_of(options, self._strategy_as_given.for_run(None, 2))
+        if launch and (launch.size > 1 or options.join):
+            self.traits.add("processes")
+        refusals.refuse(self.traits, self._strategy_as_given)
+        self.layout = choose_layout(options, launch)
+        self.num_nodes = self.layout.num_nodes
         self.strategy = self._strategy_as_given.for_run(None, self.num_nodes)
         self.is_asynchronous = isinstance(self.strategy, AsyncStrategy)
-        if (options.join or options.replay) and not self.is_asynchronous:
-            require_live_strategy(self.strategy)
         self.sampling = sampling_of(self.strategy, self.num_nodes, options.seed)
         options = for_node_count(options, self.num_nodes, self.sampling)
         self.pricing = Pricing.of(vars(options))
@@ -97,9 +100,10 @@ class Job:
         self.facts |= model_facts(self.model)
         self.facts[INPUTS] = inputs_record(self.datasets)
         if trial:
+            self.traits |= refusals.traits_of(options, self.strategy, trial)
+            refusals.refuse(self.traits, self.strategy)
             self.facts |= optimizer_facts(trial)
         if self.is_asynchronous:
-            check_asynchronous(options, self.pricing, trial)
             self.facts |= network_facts(self.pricing, self.num_nodes)
         if self.layout.mesh:
             check_sharding(self.layout.mesh, self.model, self.strategy, trial)
@@ -140,6 +144,17 @@ class Job:
         """The clients that are sampled for that step, with the rounds that `fit_to` has settled."""
         assert self.sampling
         return self.sampling.cohort(step)
+
+    def overview(self) -> list[str]:
+        """What a run says at its start about its settings and its devices."""
+        lines = []
+        chosen = self.chosen()
+        if chosen:
+            lines.append(f"Chosen for this run: {', '.join(f'{key} {value}' for key, value in chosen.items())}")
+        mesh = self.layout.mesh or self.layout.spmd
+        if mesh:
+            lines.append(overview(self.model, mesh, self.num_nodes, self.options.samples_per_pass))
+        return lines
 
     def chosen(self) -> dict[str, Any]:
         """The settings of the strategy and the optimizer that the user has left to farflung."""

@@ -12,8 +12,8 @@ from farflung.config.options import Options
 from farflung.data.streams import samples_read, steps_per_pass
 from farflung.errors import BadInputError
 from farflung.optim.schedules import Schedule, end_of_part, make_schedule
+from farflung.rounds.sampled import Sampling
 from farflung.runfolder.folder import RunFolder
-from farflung.strategies.cohorts import Sampling
 from farflung.strategies.core import Outages, RunSettings
 
 
@@ -69,11 +69,15 @@ class RunLength:
             )
 
     def for_stages(self, options: Options, shard_sizes: tuple[int, ...] | None) -> RunSettings:
-        outages = None
-        if options.outage_probability or options.outages:
-            outages = Outages(options.outage_probability or 0, options.outages or {}, options.seed)
+        outages = outages_of(options)
         lengths = self.schedule.steps, self.schedule.warmup_steps, self.steps_per_epoch
         return RunSettings(options.seed, options.clip_norm, *lengths, shard_sizes, outages, self.schedule.extensions)
+
+
+def outages_of(options: Options) -> Outages | None:
+    if not (options.outage_probability or options.outages):
+        return None
+    return Outages(options.outage_probability or 0, options.outages or {}, options.seed)
 
 
 def run_length(

@@ -27,7 +27,7 @@ from farflung.training.devices import device_kind
 class ProcessLayout:
     """Each run of `devices` consecutive processes holds some of the nodes. With `spmd`, one process drives them all.
 
-    A host of a live run is one process, which has only the nodes in `held`.
+    A host of a live run has only the nodes in `held`.
     """
 
     num_nodes: int
@@ -58,13 +58,14 @@ class ProcessLayout:
 def choose_layout(options: Options, launch: Launch | None) -> ProcessLayout:
     mesh = choose_mesh(options.devices_per_node, options.sharding, options.mesh)
     devices, processes = options.devices_per_node, launch.size if launch else options.processes
-    if options.join or options.replay:
-        return _live_layout(options, launch)
+    if options.join:
+        if processes not in (None, devices):
+            raise BadInputError(
+                f"A live host has one process for each device of its nodes, so {devices} and not {processes}. "
+                "Change devices_per_node, or start a host for each process."
+            )
+        return ProcessLayout(options.num_nodes, devices, mesh, held=held_nodes(options.nodes, options.num_nodes))
     if device_kind(options.device) == "xla":
-        if (processes or 1) > 1 or options.backend:
-            raise BadInputError("On xla, one process drives all devices. Leave out processes, backend and torchrun.")
-        if options.compile:
-            raise BadInputError("xla compiles every step by itself. Leave out compile.")
         return ProcessLayout(options.num_nodes, 1, spmd=mesh)
     if launch and options.processes not in (None, 1):
         raise BadInputError("torchrun has started the processes, so processes must be 1. Use its --nproc-per-node.")
@@ -87,24 +88,7 @@ def choose_layout(options: Options, launch: Launch | None) -> ProcessLayout:
         )
     if options.backend and not launch and processes == 1:
         raise BadInputError("backend applies to a run of several processes. Raise processes, or leave it out.")
-    if mesh and options.compile:
-        raise BadInputError("torch.compile cannot trace a sharded node. Leave out compile or devices_per_node.")
     return ProcessLayout(num_nodes, processes, mesh)
-
-
-def _live_layout(options: Options, launch: Launch | None) -> ProcessLayout:
-    name = "join" if options.join else "replay"
-    if launch or (options.processes or 1) > 1 or options.devices_per_node > 1 or options.backend:
-        raise BadInputError(
-            f"With {name}, one process holds the nodes. Leave out torchrun, processes, backend and devices_per_node."
-            + " For several GPUs, start one host for each." * bool(options.join)
-        )
-    if device_kind(options.device) == "xla":
-        raise BadInputError(f"{name} does not support XLA. Choose another device.")
-    if options.outages or options.outage_probability:
-        raise BadInputError(f"With {name}, the outages are real. Leave out outages and outage_probability.")
-    held = held_nodes(options.nodes, options.num_nodes) if options.join else None
-    return ProcessLayout(options.num_nodes, 1, held=held)
 
 
 def held_nodes(ids: list[int] | None, num_nodes: int) -> range:

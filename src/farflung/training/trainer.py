@@ -1,386 +1,241 @@
 """The run, as each of its processes takes it."""
 
 import contextlib
-import dataclasses
 import functools
 import time
-import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from farflung._util.process import Interrupts, freed_memory_kept
 from farflung._util.profiling import phase
-from farflung._util.threads import Threads
-from farflung._util.trees import LazyDict, map_tensors
+from farflung._util.trees import LazyDict
 from farflung._util.xla import end_step
-from farflung.comm.comm import Comm
-from farflung.comm.ledger import Events
 from farflung.comm.world import World
-from farflung.data.batching import Batcher
 from farflung.errors import FarflungError, Interrupted, PeerLostError
-from farflung.monitoring.evaluation import Evaluator
-from farflung.monitoring.monitor import Monitor
+from farflung.monitoring.callbacks import StepReport
 from farflung.monitoring.observer import Observer
 from farflung.monitoring.profiler import profiler_for, traced
-from farflung.monitoring.refresh import BufferRefresh
 from farflung.monitoring.tokens import TokenCount
-from farflung.monitoring.traffic import TrafficRecorder
-from farflung.nodes.consensus import Consensus
-from farflung.nodes.modules import frozen, replicate
-from farflung.nodes.nodes import Nodes
-from farflung.nodes.optimizers import has_modes
-from farflung.optim.factory import amplifies_rounding
-from farflung.runfolder import exports, saving
-from farflung.runfolder.checkpoint import MODEL_KEY, SHARED, checkpoints_in, node_key
-from farflung.runfolder.checksums import checksum
-from farflung.runfolder.claim import Claim, claim
-from farflung.runfolder.folder import RunFolder
-from farflung.runfolder.frozen import FrozenWeights
-from farflung.runfolder.hugging_face import write_for_hugging_face
+from farflung.rounds.membership import Membership, Turn
+from farflung.runfolder.checkpoint import MODEL_KEY, SHARED, node_key
 from farflung.runfolder.identity import RunIdentity
-from farflung.runfolder.sameness import require_same_config
-from farflung.runfolder.traffic import TrafficRecord
-from farflung.sharding.overview import overview
-from farflung.strategies.cohorts import Cohorts
-from farflung.strategies.core import Context
-from farflung.strategies.parts.outer_sync import OuterSync
-from farflung.strategies.pipeline import Pipeline
-from farflung.training import identities, resuming
+from farflung.training import assembly, identities, results
+from farflung.training.checkpointer import Checkpointer
 from farflung.training.devices import deterministic_kernels
-from farflung.training.engines import allowed_paths, loss_on_device, make_engine
-from farflung.training.first_weights import take_first_weights
 from farflung.training.job import Job
-from farflung.training.length import run_length
-from farflung.training.stretches import LOCAL_STAGES, Stretches
-from farflung.training.summary import summarise
+from farflung.training.lookahead import LOCAL_STAGES, Lookahead
+from farflung.training.results import Outcome
 from farflung.training.triggers import Triggers
-
-_WEIGHT_BYTES_PER_FILE = 64 << 20  # Bounds what a save stages at once when the nodes are on a GPU.
-_MODEL_TENSORS_PER_FILE = 20_000  # Each comes with its state, and a safetensors header holds about 700,000.
-
-
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """`buffers` are those of the consensus model that its `state_dict`, which is `weights`, leaves out."""
-
-    weights: dict[str, Any]
-    buffers: dict[str, Any]
-    summary: dict[str, Any]
-    traffic: TrafficRecord
 
 
 class Trainer:
-    """Builds this process's nodes, and takes up the run in the folder if there is one. `run` then trains them.
+    """Feeds a `Replica` with gradients, calls back between its steps, and saves it.
 
-    What it holds, such as the run folder, its threads and the loader workers, is released when `exits` closes.
+    Simulated, torchrun, live, asynchronous and replayed runs differ only in the `membership`, and in the transport
+    of the `world`. What it holds, such as the run folder, threads and loader workers, is released when `exits` closes.
     """
 
-    recorder = TrafficRecorder
-
-    def __init__(self, job: Job, world: World, observer: Observer, exits: contextlib.ExitStack) -> None:
-        options = self.options = job.options
-        self.job, self.world, self.observer, self.steps_done = job, world, observer, 0
+    def __init__(
+        self, job: Job, world: World, membership: Membership, observer: Observer, exits: contextlib.ExitStack
+    ) -> None:
+        self.job = job
+        self.options = job.options
+        self.world = world
+        self.observer = observer
         self.interrupts = Interrupts()
-        self._claim = exits.enter_context(claim(options.out, world, options.resume)) if options.out else Claim()
-        self.folder = self._claim.folder
-        stored = resuming.stored_config(self._claim, world)
-
+        self.checkpointer = Checkpointer(job, world, observer, exits)
+        self.folder = self.checkpointer.folder
         exits.enter_context(freed_memory_kept())
-        if options.deterministic:
+        if self.options.deterministic:
             exits.enter_context(deterministic_kernels())
-        self.ids = job.layout.nodes_of(world.transport.rank)
-        rows = self.ids[: job.sampling.size] if job.sampling else self.ids
-        parallel = world.device.type == "cpu" and options.fast_paths
-        threads = exits.enter_context(Threads(min(len(rows), world.cores) if parallel else 1, world.cores))
 
-        startup_bytes = take_first_weights(job.model, world.transport) if world.launch else 0
-        placement, between_nodes = job.layout.place(job.model, world.transport)
-        self.comm = Comm(job.num_nodes, between_nodes, threads, placement.total_bytes)
-        if job.layout.held:
-            self.comm.regroup(between_nodes, [job.layout.held])
-        self.comm.ledger.record("startup", (job.num_nodes - 1) * startup_bytes)
-
-        batcher = world.on_all_ranks(lambda: job.datasets.batcher(world.device, *job.dtypes))
-        cohort = job.cohort if job.sampling else None
-        self.feed = world.on_all_ranks(lambda: job.datasets.feed(self.ids, batcher, cohort))
-        exits.callback(self.feed.close)
-        shard_sizes = self._shard_sizes()
-        self.length = run_length(options, shard_sizes, stored, job.tokens_per_sample, job.sampling)
-        job.fit_to(self.length)
+        self.data = assembly.open_data(job, world, self.checkpointer.stored_config, exits)
+        self.length = self.data.length
         self.settings = job.settings | self.length.settings(validates=job.datasets.val is not None)
-
-        model = placement.part_of(job.model)
-        if world.device.type != "cpu":
-            model = replicate(model, world.device)
-        self.nodes = Nodes(model, rows, job.strategy.identical, placement=placement, compiled=options.compile)
-        del model
-        make_optimizer = job.optimizer.for_names(self.nodes.layout.names) if job.optimizer else None
-        self.ctx = Context(self.nodes, self.comm, threads, self.length.for_stages(options, shard_sizes), make_optimizer)
-        self.evaluator = self._make_evaluator(batcher, self.comm)  # It copies a module, which the engine then changes.
-        paths = allowed_paths(options, world.device)
-        if job.optimizer and self.nodes.identical and amplifies_rounding(self.ctx.optimizers.first):
-            paths -= {"batched", "traced"}  # Which nodes take these, and so how they round, depends on the layout.
-        self.engine = make_engine(options, self.nodes, threads, batcher, paths)
-        self.pipeline = Pipeline(job.strategy, self.ctx)
-        self.cohorts = Cohorts(job.sampling, self.pipeline, self.ids) if job.sampling else None
-        self.engine.seat()
-        self._stretches = Stretches(self.engine, self.pipeline, self.feed)
-        traffic = self.traffic = self.recorder(job.pricing, self.comm.ledger, self.nodes, self.folder, options.seed)
-        self._frozen = FrozenWeights(frozen(self.nodes.modules[0]).keys(), job.stores_frozen)
+        self.replica = assembly.make_replica(job, world, membership, self.data, exits)
+        self.refresh = assembly.make_refresh(job, self.replica, self.data)
+        self.consensus = self.replica.new_consensus(borrow=True, refresh=self.refresh)
+        self.engine = assembly.make_engine(job, self.replica, self.data)  # It changes the modules, so it comes last.
+        self.replica.start(self, self.length.max_steps)
+        self.monitors = assembly.make_monitors(
+            job, world, observer, self.replica, self.consensus, self.engine, self.data, self.checkpointer
+        )
+        self._lookahead = Lookahead(self.engine, self.replica.pipeline, self.data.feed)
         self._tokens = TokenCount(job.datasets.text.input_shape[0] if job.datasets.text else None)
-        self.monitor = Monitor(options, self.ctx, self.engine, self.evaluator, traffic, observer, world, self._frozen)
+        self._triggers = Triggers(self.options, self.length.steps_per_epoch, world.transport, self.interrupts)
 
-        self._prepare()
-        self._identity = RunIdentity()
-        if self.folder:
-            self._identity = identities.for_checkpoints(job, self.settings, self.feed.shards or (), shard_sizes, world)
-        if self.folder and (self._claim.continuing or options.resume):
-            self._resume(self.folder, stored)
-        self._claim.sign(world)
+        state = self.checkpointer.find_state(self.settings, self.data, self.replica)
+        if state:
+            self.load_state_dict(state)
+        self.checkpointer.go_on_from(self.steps_done)
+
+    @property
+    def steps_done(self) -> int:
+        return self.replica.steps_done
 
     def run(self) -> Outcome:
         """Trains to the end, and saves on the way. A signal, or a failed callback, makes it save and raise."""
-        interrupts, folder, last = self.interrupts, self.folder, self.length.max_steps
+        last = self.length.max_steps
         failure = None
         with contextlib.ExitStack() as exits:
-            if folder or self.world.transport.size > 1:
-                exits.enter_context(interrupts.caught())
-            exits.callback(self._free_an_unused_folder)
+            if self.folder or self.world.transport.size > 1:
+                exits.enter_context(self.interrupts.caught())
+            exits.callback(lambda: self.checkpointer.release(self.steps_done))
             self._begin()
-            triggers = Triggers(self.options, self.length.steps_per_epoch, self.world.transport, interrupts)
-            trace = profiler_for(folder, self.world) if folder and self.options.profile else None
-            steps = traced(lambda: self.steps_done + 1, last, trace, getattr(self.job.strategy, "h", None))
-            for step in exits.enter_context(contextlib.closing(steps)):
-                self._take_a_stretch(step, triggers)
+            for _ in exits.enter_context(contextlib.closing(self._steps())):
                 seconds = self.step()
-                if self._stretches.taken:
+                if self._lookahead.taken:
                     continue
-                best = self._after_step(step := self.steps_done)  # In a live run, it may have jumped.
-                if failure := self.monitor.call_back(step) or failure:
-                    interrupts.request()  # The other processes learn of it as of a signal, and all save at one step.
-                if failure and not folder:
+                report = self._call_back()
+                failure = failure or report.failure
+                if failure and not self.folder:
                     raise failure
-                due, stop = triggers.check(step, seconds)
-                if step == last or (folder and (due or best)):
-                    self._save()
-                    triggers.note_save()
-                if stop:
+                if failure:
+                    self.interrupts.request()  # The other processes learn of it as of a signal, and all save together.
+                is_due, stops = self._triggers.check(report.step, seconds)
+                if report.is_last or (self.folder and (is_due or report.is_best)):
+                    self.save()
+                if stops:
                     break
-            triggers.close()
+            self._triggers.close()
             if failure or self.steps_done < last:
-                how = f" Continue with: farflung resume {folder.path} (or resume=True)" if folder else ""
+                how = f" Continue with: farflung resume {self.folder.path} (or resume=True)" if self.folder else ""
                 raise failure or Interrupted(f"Stopped after step {self.steps_done}.{how}")
-            return self._finish()
+            self.replica.membership.finish()
+            consensus = functools.partial(self.replica.consensus, self.consensus)
+            return results.finish(
+                self.job, self.world, self.replica, consensus, self.engine, self.monitors, self.checkpointer
+            )
 
     def step(self) -> float:
-        """Reads each node's batch, computes its gradient, and runs the strategy. Gives the seconds that it took."""
-        step, began, waited = self.steps_done + 1, time.perf_counter(), self.comm.seconds_waited
+        """Takes one step of the run. Gives the seconds that it took."""
+        began = time.perf_counter()
+        waited = self.replica.comm.seconds_waited
         end_step(self.world.device)  # What evaluation or a save has left must not become a part of this step.
-        lr = self._lr_at(step)
-        if self.cohorts and self.cohorts.changes_at(step):
-            self.cohorts.seat(step, {name: mean for name, (mean, _) in self.consensus.mean_buffers("control").items()})
-            self.engine.seat()
-        if self.job.optimizer:
-            self.ctx.optimizers.set_rates(self._rates_at(step))
-        if self._stretches.taken:
-            batches, (samples, scores, seconds) = None, self._stretches.taken.popleft()
-            began -= seconds
-            self.engine.keep(scores, step)
-            self.traffic.count(step, self.pipeline.run(step, lr, done=len(LOCAL_STAGES)))
-        else:
-            with phase("data"), self._saved_on_failure(everywhere=False):
-                batches, samples = self.feed.batches(step)
-            with self.traffic.counting_inside(), self._earlier_failures_first():
-                self.engine.run(batches, step)
-                end_step(self.world.device)  # So one graph serves steps with a sync and without.
-                self.monitor.after_backward(step)
-                self.traffic.count(step, self._run_strategy(step, lr))
-        self.monitor.metrics.count_step(self._tokens(batches, self.nodes.rows, samples), self.ctx.curves)
-        end_step(self.world.device)
-        if step < self.length.max_steps:
-            self.feed.prefetch(step + 1)
-        if self.monitor.looks_at(step) or self.length.evaluates_at(step):
-            self.nodes.readback.flush()  # A GPU catches up here, so this step's time includes what earlier ones lack.
-        seconds, self.steps_done = time.perf_counter() - began, step
-        self.monitor.metrics.count_time(samples, seconds, self.comm.seconds_waited - waited, self.job.started)
+        samples = 0
+        for number, turn in enumerate(self.replica.turns()):
+            if self._lookahead.taken:
+                began -= self._lookahead.taken[0].seconds
+                samples += self._end_turn_taken_ahead(turn)
+            else:
+                samples += self._take_turn(turn, continues=number > 0)
+        self._count_rounds()
+        self._prepare_next_data()
+        if self.monitors.looks_at(self.steps_done):
+            self.replica.nodes.readback.flush()  # A GPU catches up here, so this step's time has what others lack.
+        seconds = time.perf_counter() - began
+        waited = self.replica.comm.seconds_waited - waited
+        self.monitors.metrics.count_time(samples, seconds, waited, self.job.started)
         return seconds
 
-    def state_dict(self) -> Mapping[str, Any]:
-        """All that changes in a run, as trees of live tensors: `shared`, the consensus `model`, and each `node/ID`.
+    def _take_turn(self, turn: Turn, continues: bool) -> int:
+        """Reads the nodes' batches, computes their gradients, and runs the strategy. Gives the number of samples."""
+        nodes = self.replica.nodes
+        if turn.is_for_others:
+            nodes.counts = torch.zeros_like(nodes.counts)
+            self.monitors.metrics.count_scores(0, continues)
+            return 0
+        self._set_rates(turn.step)
+        with phase("data"):
+            if turn.node_steps:
+                batches, samples = self.data.feed.batches_at(turn.node_steps, turn.order)
+            else:
+                with self.saving_on_failure(everywhere=False):
+                    batches, samples = self.data.feed.batches(turn.step)
+        with self.monitors.traffic.counting_inside(), self._earlier_failures_first():
+            self.engine.run(batches, turn.step)
+            end_step(self.world.device)  # So one graph serves steps with a sync and without.
+            for callback in self.monitors.callbacks:
+                callback.after_backward(turn.step)
+            tokens = self._tokens(batches, nodes.rows, samples)
+            self.monitors.metrics.count_scores(tokens, continues)
+            self.replica.step(turn, self._lr_at(turn.step), tokens)
+        end_step(self.world.device)
+        return samples
 
-        The data order and the random streams follow from the step. Every process must call this, and then ask for
-        the same trees before the next step. Of a sharded node's devices, those that write get whole tensors.
-        """
-        nodes, placement, writes = self.nodes, self.nodes.placement, self.folder is None or self.folder.writer
-        self.consensus.load_mean("checkpoint")
+    def _end_turn_taken_ahead(self, turn: Turn) -> int:
+        """Runs the stages that follow a local step which the lookahead has taken. Gives the number of its samples."""
+        samples, scores, _ = self._lookahead.taken.popleft()
+        self._set_rates(turn.step)
+        self.engine.keep(scores, turn.step)
+        tokens = self._tokens(None, self.replica.nodes.rows, samples)
+        self.monitors.metrics.count_scores(tokens)
+        self.replica.step(turn, self._lr_at(turn.step), tokens, first_stage=len(LOCAL_STAGES))
+        return samples
 
-        def shared() -> dict[str, Any]:
-            tree = self._own_state()
-            tree |= placement.whole_state(self.pipeline.export_shared(), writes)
-            return tree | ({"weights": nodes.export_weights(0, writes)} if nodes.identical else {})
+    def _begin(self) -> None:
+        """Checks what can still fail cheaply, tells the user what will run, and joins the other nodes."""
+        datasets = self.job.datasets
+        self.monitors.try_out(datasets.val, datasets.test)
+        for message in (*self.length.warnings(self.options, self.checkpointer.resumes), *datasets.warnings()):
+            self.observer.warn(message)
+        self.checkpointer.write_config(self.settings)
+        self.monitors.traffic.start(self.steps_done, self.replica.membership.timeline)
+        self.observer.started(self.settings, self.job.parameter_count, self.steps_done)
+        for line in self.job.overview():
+            self.observer.info(line)
+        if self.steps_done == 0:
+            self.monitors.after_step(StepReport(0))
+        if self.replica.open():
+            self._count_rounds()
+            if self.steps_done == self.length.max_steps:
+                self.save()
 
-        def of_node(row: int) -> dict[str, Any]:
-            tree = nodes.export_row(row, placement.inside.rank == 0) | self.engine.export_row(row)
-            return tree | dict(placement.whole_state(self.pipeline.export_row(row), placement.inside.rank == 0))
+    def _steps(self) -> Generator[None, None, None]:
+        """Counts down the steps, takes some ahead where that is faster, and profiles a few if it is asked to."""
+        profiler = profiler_for(self.folder, self.world) if self.folder and self.options.profile else None
+        period = getattr(self.job.strategy, "h", None)
+        can_look_ahead = self.replica.membership.is_fixed and self.world.transport.size == 1 and not profiler
+        with contextlib.closing(traced(lambda: self.steps_done + 1, self.length.max_steps, profiler, period)) as steps:
+            for step in steps:
+                if can_look_ahead and not (self._lookahead.taken or self._tokens.needs_batches):
+                    self._lookahead.take(step, self._is_watched, self.monitors.needs_gradients, self._rates_at)
+                yield
 
-        def of_resting(node: int) -> dict[str, Any]:
-            first = {"engine": vars(self.engine.choices)} if node == self.ids[0] else {}
-            return first | (self.cohorts.resting.get(node, {}) if self.cohorts else {})
+    def _call_back(self) -> StepReport:
+        step = self.steps_done
+        report = StepReport(step, self._lr_at(step), self.replica.ctx.period, step == self.length.max_steps)
+        evaluates = self.job.datasets.val is not None and self.length.evaluates_at(step)
+        with self.saving_on_failure(everywhere=evaluates):
+            self.monitors.after_step(report)
+        return report
 
-        makers = {node_key(node): functools.partial(of_resting, node) for node in self.ids}
-        makers |= {node_key(node): functools.partial(of_node, row) for row, node in enumerate(nodes.ids)}
-        return LazyDict({SHARED: shared, MODEL_KEY: lambda: self.consensus.tensors(writes), **makers})
+    def _count_rounds(self) -> None:
+        membership = self.replica.membership
+        self.monitors.traffic.count(self.steps_done, membership.take_events())
+        self.monitors.traffic.follow(membership.timeline)
+        self.monitors.metrics.count_curves(self.replica.ctx.curves)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        def own_part(tree: dict[str, Any]) -> dict[str, Any]:
-            return tree | dict(self.nodes.placement.own_state({key: tree[key] for key in ("stages", "optimizer")}))
-
-        tree = state[SHARED]
-        self.steps_done = tree["step"]
-        self.monitor.metrics.load_state_dict(tree["journal"])
-        self.pipeline.import_shared(own_part(tree))
-        if self.cohorts:
-            self._load_resting(self.cohorts, state)
-        self.nodes.import_weights(0, tree.get("weights", {}))
-        self.nodes.import_frozen(state[MODEL_KEY])
-        for row, node in enumerate(self.nodes.ids):
-            tree = state[node_key(node)]
-            self.nodes.import_row(row, tree)
-            self.engine.import_row(row, tree)
-            self.pipeline.import_row(row, own_part(tree))
-        self.pipeline.start_added_stages(self.observer.warn)
-        self._skip_data()
-
-    def _prepare(self) -> None:
-        """For a subclass to set up its own parts, before a checkpoint is loaded."""
-
-    def _skip_data(self) -> None:
-        if self.steps_done < self.length.max_steps or self.feed.remembers:
-            self.feed.skip_to(self.steps_done)
-
-    def _shard_sizes(self) -> tuple[int, ...] | None:
-        sizes = self.world.transport.share([len(shard) for shard in self.feed.shards or []])[:: self.job.layout.devices]
-        return tuple(size for part in sizes for size in part) if all(sizes) else None
-
-    def _run_strategy(self, step: int, lr: float) -> Events:
-        return self.pipeline.run(step, lr)
-
-    def _own_state(self) -> dict[str, Any]:
-        return {"step": self.steps_done, "journal": self.monitor.metrics.state_dict()}
+    def _is_watched(self, step: int) -> bool:
+        return self.monitors.looks_at(step) or self.saves_at(step) or step == self.length.max_steps
 
     def _lr_at(self, step: int) -> float:
         return self.job.lr * self.length.schedule(step - 1)
 
     def _rates_at(self, step: int) -> list[float]:
         multiplier = self.length.schedule(step - 1)
-        return [rate * multiplier for rate in self.ctx.optimizers.base_rates]
+        return [rate * multiplier for rate in self.replica.ctx.optimizers.base_rates]
 
-    def _take_a_stretch(self, first: int, triggers: Triggers) -> None:
-        """Other processes could ask for a save at any step."""
+    def _set_rates(self, step: int) -> None:
+        if self.job.optimizer:
+            self.replica.ctx.optimizers.set_rates(self._rates_at(step))
 
-        def is_watched(step: int) -> bool:
-            return self.monitor.looks_at(step) or self.length.evaluates_at(step) or triggers.is_scheduled(step)
+    def _prepare_next_data(self) -> None:
+        if self.replica.membership.node_steps:
+            self._skip_data()
+        elif self.steps_done < self.length.max_steps:
+            self.data.feed.prefetch(self.steps_done + 1)
 
-        if not (
-            self._stretches.taken
-            or self.world.transport.size > 1
-            or self.cohorts
-            or self.options.profile
-            or self._tokens.needs_batches
-        ):
-            self._stretches.take(first, is_watched, self.monitor.needs_gradients, self._rates_at)
-
-    def _load_resting(self, cohorts: Cohorts, state: Mapping[str, Any]) -> None:
-        cohorts.seat(self.steps_done)
-        self.engine.seat()
-        for node in sorted({*self.ids} - {*self.nodes.ids}):
-            tree = state[node_key(node)]
-            cohorts.rest(node, tree)
-            if "engine" in tree:
-                self.engine.take_up(tree["engine"])
-
-    def _make_evaluator(self, batcher: Batcher, comm: Comm) -> Evaluator:
-        options, nodes, loss = self.options, self.nodes, loss_on_device(self.options, self.nodes)
-        trainer = weakref.proxy(self)  # A cycle would keep the nodes in memory after the run.
-        self._refresh = BufferRefresh(
-            options,
-            nodes.modules[0],
-            self.feed,
-            batcher,
-            loss,
-            comm,
-            self.job.sampling,
-            statistics_fit=self._nodes_run_the_consensus(),
-            steps_done=lambda: trainer.steps_done,
-        )
-        ctx = self.ctx  # Sampled clients get new optimizers in each round.
-        evaluating = (lambda: ctx.optimizers.evaluating()) if self.job.optimizer else contextlib.nullcontext
-        self.consensus = Consensus(nodes, comm, True, self._refresh, evaluating)
-        batch_size = options.val_batch_size or 4 * options.samples_per_pass
-        users_loss = options.loss is not None
-        return Evaluator(self.consensus, nodes.identical, comm, self.world, loss, users_loss, batcher, batch_size)
-
-    def _nodes_run_the_consensus(self) -> bool:
-        """Whether their forward passes have the consensus weights, but for the optimizer's last small steps."""
-        job = self.job
-        if job.is_asynchronous or (job.optimizer and has_modes(self.ctx.optimizers.first)):
-            return False
-        has_outer_step = any(isinstance(stage, OuterSync) for stage in job.strategy.stages())
-        return job.strategy.identical or (job.num_nodes == 1 and not has_outer_step)
-
-    def _resume(self, folder: RunFolder, stored: dict[str, Any]) -> None:
-        world, ids, identity, strategy = self.world, self.ids, self._identity, self.job.strategy
-        if stored:
-            world.on_all_ranks(lambda: require_same_config(folder.path, stored, identity, strategy))
-        # An earlier attempt of the same torchrun has gone back to from_step already, and its work since then counts.
-        from_step = None if self._claim.restarted else self.options.from_step
-        last = self.length.max_steps
-        for correction in world.on_all_ranks(folder.corrections):
-            self.observer.warn(correction)
-        found = resuming.find_checkpoint(
-            folder,
-            world,
-            ids,
-            from_step,
-            last,
-            identity,
-            strategy,
-            lambda: checksum(frozen(self.job.model)),
-            self.observer,
-        )
-        if found:
-            self.load_state_dict(resuming.state_in(found, ids, world.device, self.pipeline))
-            self._frozen.take_up(found)
-            if self.job.datasets.val is None:
-                self.monitor.metrics.forget_evaluations()
-        world.on_all_ranks(lambda: folder.rewind(self.steps_done))
-
-    def _begin(self) -> None:
-        job, folder = self.job, self.folder
-        for name, data in (("val_data", job.datasets.val), ("the test data", job.datasets.test)):
-            if data:
-                self.world.on_all_ranks(functools.partial(self.evaluator.try_out, data, name))
-        resumed = self._claim.continuing or self.options.resume
-        for message in (*self.length.warnings(self.options, resumed), *job.datasets.warnings()):
-            self.observer.warn(message)
-        if folder:
-            self.world.on_all_ranks(lambda: folder.write_config(self.settings))
-            folder.write_partition(job.datasets.class_counts)
-        self.traffic.start(self.steps_done)
-        self.observer.started(self.settings, job.parameter_count, self.steps_done)
-        if chosen := job.chosen():
-            self.observer.info(f"Chosen for this run: {', '.join(f'{key} {value}' for key, value in chosen.items())}")
-        if mesh := job.layout.mesh or job.layout.spmd:
-            self.observer.info(overview(job.model, mesh, job.num_nodes, self.options.samples_per_pass))
-        if self.steps_done == 0:
-            self.monitor.before_first_step(job.datasets.val)
-
-    def _after_step(self, step: int) -> bool:
-        val = self.job.datasets.val if self.length.evaluates_at(step) else None
-        with self._saved_on_failure(everywhere=val is not None):
-            return self.monitor.after_step(step, val, step == self.length.max_steps)
+    def _skip_data(self) -> None:
+        """Moves iterables to where the run stands. A node that goes at its own pace catches up when it is next due."""
+        feed = self.data.feed
+        node_steps = self.replica.membership.node_steps
+        if node_steps and feed.remembers:
+            feed.skip_nodes_to(node_steps)
+        elif not node_steps and (feed.remembers or self.steps_done < self.length.max_steps):
+            feed.skip_to(self.steps_done)
 
     @contextlib.contextmanager
     def _earlier_failures_first(self) -> Iterator[None]:
@@ -389,62 +244,98 @@ class Trainer:
             yield
         except Exception:
             with contextlib.suppress(torch.AcceleratorError):
-                self.nodes.readback.flush()
+                self.replica.nodes.readback.flush()
             raise
+
+    # State.
+
+    def state_dict(self) -> Mapping[str, Any]:
+        """Gives all that changes in a run: the replica's trees with the trainer's own entries, and the `model`.
+
+        The data order and the random streams follow from the step. Every process must call this, and then ask for
+        the same trees before the next step.
+        """
+        writes = self.folder is None or self.folder.writer
+        consensus = self.replica.consensus(self.consensus, "checkpoint")
+        trees = self.replica.state_dict(wants_shared=writes)
+        makers = {
+            SHARED: lambda: trees[SHARED] | {"journal": self.monitors.metrics.state_dict()},
+            MODEL_KEY: lambda: consensus.tensors(writes),
+        }
+        for node in self.replica.ids:
+            makers[node_key(node)] = functools.partial(self._with_engine_state, trees, node)
+        return LazyDict(makers)
+
+    def _with_engine_state(self, trees: Mapping[str, Any], node: int) -> dict[str, Any]:
+        tree: dict[str, Any] = trees[node_key(node)]
+        with_rows = self.replica.nodes.ids
+        if node in with_rows:
+            return tree | self.engine.export_row(with_rows.index(node))
+        # The first node's tree has the engine's choices even while no client of this process is sampled.
+        return tree | {"engine": vars(self.engine.choices)} if node == self.replica.ids[0] else tree
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        shared = state[SHARED]
+        trees = {key: functools.partial(state.__getitem__, key) for key in state} | {SHARED: lambda: shared}
+        self.replica.load_state_dict(LazyDict(trees), self.engine.import_row)
+        self.replica.nodes.import_frozen(state[MODEL_KEY])
+        first = self.replica.ids[0]
+        if first not in self.replica.nodes.ids and "engine" in state[node_key(first)]:
+            self.engine.restore_choices(state[node_key(first)]["engine"])
+        self.monitors.metrics.load_state_dict(shared["journal"])
+        if self.job.datasets.val is None:
+            self.monitors.metrics.forget_evaluations()
+        self._skip_data()
+
+    def save(self) -> bool:
+        """Brings the figures up to date, and saves a checkpoint if there is a run folder. Says whether there is."""
+        membership = self.replica.membership
+        with membership.saving():
+            self.world.on_all_ranks(lambda: self.replica.nodes.require_finite(self.steps_done))
+            self.monitors.metrics.settle()
+            self.monitors.traffic.settle(self.world)
+            if self.folder:
+                best_step = self.monitors.metrics.best.get("step")
+                self.checkpointer.save(self.state_dict(), self.replica, self.length.max_steps, best_step)
+        self._triggers.note_save()
+        return self.folder is not None
 
     @contextlib.contextmanager
-    def _saved_on_failure(self, everywhere: bool) -> Iterator[None]:
-        """For work between steps. Saving takes all processes, so with several the failure must come `everywhere`."""
+    def saving_on_failure(self, everywhere: bool = True) -> Iterator[None]:
+        """Saves before an error leaves it. Saving takes all processes, so with several it must come `everywhere`."""
         try:
             yield
-        except Exception as error:
-            unsaved = self.folder and self.steps_done and self.steps_done not in checkpoints_in(self.folder.checkpoints)
-            if unsaved and not isinstance(error, PeerLostError) and (everywhere or self.world.transport.size == 1):
+        except PeerLostError:
+            raise
+        except Exception:
+            if self.checkpointer.lacks(self.steps_done) and (everywhere or self.world.transport.size == 1):
                 with contextlib.suppress(FarflungError):  # The first error says more.
-                    self._save()
+                    self.save()
             raise
 
-    def _save(self) -> None:
-        ids, placement = self.ids, self.nodes.placement
-        self.world.on_all_ranks(lambda: self.nodes.require_finite(self.steps_done))
-        self.monitor.metrics.settle()
-        self.traffic.settle(self.world)
-        if self.folder:
-            tensors = len(self.nodes.modules[0].state_dict())
-            most = _WEIGHT_BYTES_PER_FILE // self.traffic.record.weight_bytes, _MODEL_TENSORS_PER_FILE // tensors
-            per_file = max(1, min(most))
-            parts = [ids[start : start + per_file] for start in range(0, len(ids), per_file)]
-            record = {"step": self.steps_done, **self._identity.record()}
-            saving.save(self.state_dict(), self.folder, self.world, placement.inside, parts, record, self._frozen)
-            pinned = {self.monitor.metrics.best.get("step"), *(self.options.checkpoint_steps or ())}
-            # Beside adapters alone, the older checkpoints would be most of the finished folder.
-            slim = self.steps_done == self.length.max_steps and not self.job.stores_frozen
-            keep = vars(self.options).get("keep_checkpoints", 1 if slim else self.options.keep_checkpoints)
-            saving.prune(self.folder, keep, pinned)
+    # What else the membership asks of its `Owner`.
 
-    def _finish(self) -> Outcome:
-        job, world, folder = self.job, self.world, self.folder
-        results = self.monitor.final_results(self.steps_done, job.datasets.val, job.datasets.test)
-        self.consensus.load_mean()
-        # A local worker passes its result to the parent only if it is the first.
-        wanted = bool(world.launch or world.transport.rank == 0 or (folder and folder.writer))
-        weights = self.nodes.placement.whole_weights(self.consensus.model.state_dict(), wanted)
-        weights = map_tensors(lambda tensor: tensor.to("cpu", copy=True), weights)
-        summary = summarise(job, world, self.ctx, self.engine, self.monitor.metrics, self.steps_done, results)
+    def identity(self, first_weights: str) -> RunIdentity:
+        if self.options.join:
+            return identities.for_live_host(self.job, self.settings, first_weights)
+        return identities.of_job(self.job, self.settings)
 
-        def write() -> None:
-            if folder and self.options.export_nodes:
-                with self.consensus.evaluating():
-                    exports.write_nodes(folder.path, self.nodes, self._frozen)
-            if folder and folder.writer:
-                tokenizer = job.datasets.tokenizer
-                write_for_hugging_face(folder.path, self.consensus.model, weights, tokenizer, job.stores_frozen)
-                folder.write_result(self._frozen.for_export(weights), summary)
+    def warn(self, message: str) -> None:
+        self.observer.warn(message)
 
-        world.on_all_ranks(write)
-        buffers = {name: buffer.cpu() for name, buffer in self.consensus.model.named_buffers() if name not in weights}
-        return Outcome(weights, buffers, summary, self.traffic.record)
+    def saves_at(self, step: int) -> bool:
+        return self._triggers.is_scheduled(step)
 
-    def _free_an_unused_folder(self) -> None:
-        if self.folder and self.steps_done == 0 and not self._claim.continuing:
-            self.folder.abandon()
+    def is_interrupted(self) -> bool:
+        return self.interrupts.received
+
+    def jumped(self, before: int) -> None:
+        if self.folder and self.steps_done < before:
+            self.folder.rewind(self.steps_done)
+        self._skip_data()
+
+    def restarted(self, row: int) -> None:
+        self.engine.reset_row(row)
+
+    def reassigned(self) -> None:
+        self.engine.reset()

@@ -100,6 +100,10 @@ class Arbiter:
         if len(present) < rules.min_hosts:
             self._first_ready = None
             return f"the run needs {rules.min_hosts} hosts, and has {len(present)}"
+        healing = [each.healing for each in present if each.healing]
+        if any(position.has_ended_before(each.due) for position in healing for each in ready if each.due):
+            self._first_ready = None  # A transfer may take long, and neither of its ends is late for that.
+            return None
         some_are_late = len(ready) < sum(map(self._holds, present))
         if not ready or (some_are_late and now - (self._first_ready or now) < rules.grace_period):
             return None
@@ -112,7 +116,7 @@ class Arbiter:
         ]
         joiners = [seat for seat in joiners if not self._is_committing(self._roster.present[seat.host])]
         members, joiners = self._connected(_by_node(members), _by_node(joiners), now)
-        if len(members + joiners) < rules.min_hosts:
+        if len(members + joiners) + len(healing) < rules.min_hosts:
             return f"the run needs {rules.min_hosts} hosts, and the others are late or cannot be reached"
         for late in [each.seat for each in present if self._holds(each) and each not in ready]:
             self._say(f"The {late} is late, and is left behind. If that repeats, raise --grace-period.")

@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from pydantic import ValidationError
 
@@ -14,6 +14,7 @@ from farflung.comm.live.addresses import listen, parse_address, resolved, spelle
 from farflung.comm.live.board import COORDINATOR, Board, pause_for
 from farflung.comm.live.handshake import Handshake
 from farflung.comm.live.key import TOKEN, Key
+from farflung.comm.live.link import Link
 from farflung.comm.live.links import Links
 from farflung.comm.live.messages import Attempt, Notice, Position, Seat, Status, Version, Vote
 from farflung.errors import BadInputError, FarflungError, PeerLostError
@@ -26,10 +27,10 @@ class Round(Protocol):
     """What a host does in a round."""
 
     def attempt(self, attempt: Attempt, links: Links) -> None:
-        """Raises a `PeerLostError` if a peer fails."""
+        """Does a member's part, and changes nothing that lasts. Raises a `PeerLostError` if a peer fails."""
 
-    def undo(self) -> None:
-        """Takes back the last attempt, however far it got."""
+    def discard(self) -> None:
+        """Forgets the last attempt, however far it got."""
 
     def stalled(self) -> None:
         """It may be long until the next attempt."""
@@ -38,12 +39,21 @@ class Round(Protocol):
         """Raises if the host should wait no longer."""
 
 
+class Agreed(NamedTuple):
+    """An attempt that counts. `healing_links` lead from its first member to the joiners, or from a joiner back."""
+
+    attempt: Attempt
+    healing_links: list[Link]
+
+
 class Host:
     """`version` names the state that this host has. `say` gets the news, also from another thread."""
 
     def __init__(self, join: str, bind: str | None, nodes: range, timeout: float, say: Callable[[str], None]) -> None:
         self._coordinator = resolved("join", parse_address("join", join))
-        self._key, self._timeout, self.say = Key(self._coordinator), timeout, say
+        self._key = Key(self._coordinator)
+        self.timeout = timeout
+        self.say = say
         address = resolved("bind", parse_address("bind", bind)) if bind else towards(self._coordinator)
         if ipaddress.ip_address(address[0]).is_unspecified:
             raise BadInputError(f"bind is the address that other hosts call, so it cannot be {address[0]}. Name one.")
@@ -89,25 +99,35 @@ class Host:
             raise self._refusal
         return None if self._was_let_in else self._silence() or ""
 
-    def meet(self, due: Position | None, work: Round) -> Attempt | None:
-        """Attempts a round until one is committed, as a member or else as a joiner, and gives that attempt.
+    def meet(self, due: Position | None, work: Round) -> Agreed | None:
+        """Attempts a round until one counts, as a member or else as a joiner. A joiner is then `healing`.
 
         If no round is `due`, and this host turns out to have the newest state, that gives None.
         """
         self.post(waiting=True, due=due)
-        failure, failed_at, tried = "", None, None
+        failed_at = None
+        tried = None
         try:
             while attempt := self._next_attempt(due, tried, work):
                 tried = attempt.result.id
-                if not (failure := self._try(attempt, work)):
-                    self.post(version=attempt.result, vote=None, waiting=False)
-                    return attempt
+                with contextlib.closing(Links(attempt, self.seat, self._key, self._notice.heartbeat_timeout)) as links:
+                    failure = self._try(attempt, links, work)
+                    if not failure:
+                        self._post_outcome(attempt)
+                        return Agreed(attempt, links.take_for_healing())
                 self.say(f"The round at step {attempt.result.position.step} is tried again, since {failure}.")
-                if time.monotonic() - (failed_at := failed_at or time.monotonic()) > self._timeout:
+                failed_at = failed_at or time.monotonic()
+                if time.monotonic() - failed_at > self.timeout:
                     raise self.timed_out(failure)
             return None
         finally:
             self.post(waiting=False, due=None)
+
+    def _post_outcome(self, attempt: Attempt) -> None:
+        if self.seat in attempt.joiners:
+            self.post(healing=attempt.result.position, vote=None, waiting=False)
+        else:
+            self.post(version=attempt.result, vote=None, waiting=False)
 
     def _next_attempt(self, due: Position | None, tried: str | None, work: Round) -> Attempt | None:
         obstacle: str | None = None
@@ -127,33 +147,36 @@ class Host:
                     self._changed.wait(_POLL)
             since = (since or time.monotonic()) if obstacle else None
             if obstacle and obstacle != before:
-                self.say(f"Waiting for up to {self._timeout:g} s: {obstacle}.")
+                self.say(f"Waiting for up to {self.timeout:g} s: {obstacle}.")
             if obstacle and not saved:
                 saved = True
                 work.stalled()
-            if obstacle and since and time.monotonic() - since > self._timeout:
+            if obstacle and since and time.monotonic() - since > self.timeout:
                 raise self.timed_out(obstacle)
 
-    def _try(self, attempt: Attempt, work: Round) -> str:
+    def _try(self, attempt: Attempt, links: Links, work: Round) -> str:
         """Gives the reason why the attempt does not count, if it does not."""
-        unreachable, failure, self._working = list[Seat](), "it broke off", True
-        with contextlib.closing(Links(attempt, self.seat, self._key, self._notice.heartbeat_timeout)) as links:
-            try:
-                if unreachable := links.connect(self.listener, lambda seat: seat in self._notice.present):
-                    raise PeerLostError(f"the {unreachable[0]} cannot be reached")
+        unreachable: list[Seat] = []
+        failure = "it broke off"
+        self._working = True
+        try:
+            unreachable = links.connect(self.listener, lambda seat: seat in self._notice.present)
+            if unreachable:
+                raise PeerLostError(f"the {unreachable[0]} cannot be reached")
+            if self.seat in attempt.members:
                 work.attempt(attempt, links)
-                links.end()
-                self._working = False
-                self.post(vote=Vote(attempt.result.id, True, []))
-                failure = self._verdict(attempt)  # The links stay open, since peers may still be reading.
-            except PeerLostError as error:
-                failure = str(error)
-            finally:
-                self._working = False
-                if failure:
-                    links.close()
-                    self.post(vote=Vote(attempt.result.id, False, [seat.host for seat in unreachable]))
-                    work.undo()
+            links.end()
+            self._working = False
+            self.post(vote=Vote(attempt.result.id, True, []))
+            failure = self._verdict(attempt)  # The links stay open, since peers may still be reading.
+        except PeerLostError as error:
+            failure = str(error)
+        finally:
+            self._working = False
+            if failure:
+                links.close()
+                self.post(vote=Vote(attempt.result.id, False, [seat.host for seat in unreachable]))
+                work.discard()
         return failure
 
     def _verdict(self, attempt: Attempt) -> str:
@@ -172,7 +195,7 @@ class Host:
         return f"the coordinator at {spelled(self._coordinator)} does not answer" if silent else None
 
     def timed_out(self, reason: str) -> PeerLostError:
-        return PeerLostError(f"Gave up after {self._timeout:g} s, since {reason}. Mend that, or raise the timeout.")
+        return PeerLostError(f"Gave up after {self.timeout:g} s, since {reason}. Mend that, or raise the timeout.")
 
     def _keep_in_touch(self) -> None:
         while True:

@@ -44,8 +44,18 @@ class Links:
         return []
 
     def end(self) -> None:
-        for link in self._links.values():
-            link.end()
+        """Tells the other members that nothing follows."""
+        if self._own in self._attempt.members:
+            for seat in self._attempt.members:
+                if seat != self._own:
+                    self[seat].end()
+
+    def take_for_healing(self) -> list[Link]:
+        """Gives this host's links between the first member and the joiners, which then outlast the attempt."""
+        donor = self._attempt.members[0]
+        peers = self._attempt.joiners if self._own == donor else [donor] if self._own in self._attempt.joiners else []
+        with self._lock:
+            return [self._links.pop(seat.host) for seat in peers]
 
     def close(self) -> None:
         with self._lock:

@@ -11,10 +11,20 @@ from farflung.comm.live.addresses import Address
 
 
 class Position(NamedTuple):
-    """A round's place in a run. In a step, the strategy's comes before a `closing` one, which takes the result."""
+    """A round's place in a run.
+
+    In a step, the strategy's come in the order of its stages and their fragments. A `closing` one, which takes the
+    result, comes last.
+    """
 
     step: int
     closing: bool = False
+    stage: int = 0
+    fragment: int = 0
+
+    def has_ended_before(self, other: "Position") -> bool:
+        """Whether all the strategy's work in this step, or its closing round, is done before `other` begins."""
+        return (self.step, self.closing) < (other.step, other.closing)
 
 
 UNTRAINED, OPENING = Position(-1), Position(0)
@@ -69,6 +79,7 @@ class Status(BaseModel):
     """A host's. It sends the `facts` that all hosts must agree on only until it is let in.
 
     A host that is `waiting` can be healed, and if its version is the newest, take part in the round that is `due`.
+    One that is `healing` has joined in that round, and is getting the state that the members have after it.
     """
 
     seat: Seat
@@ -78,6 +89,7 @@ class Status(BaseModel):
     waiting: bool = False
     due: Position | None = None
     vote: Vote | None = None
+    healing: Position | None = None
     left: bool = False
     finished: bool = False
 

@@ -43,7 +43,10 @@ class Roster:
             self._remove(status, "has finished" if status.finished else "has left", now)
             if status.finished:
                 self._finishers.update(status.seat.nodes)
-                self._end(status.version, now)
+                self._ended = status.version, self._facts
+                self._finishing = {*self.present}
+        if self._ended:
+            self._refuse_the_late(self._ended[0], now)
         for host in [host for host, heard in self._heard.items() if now - heard > self._timeout]:
             for known in (self._heard, self._asked, self.refused):
                 known.pop(host, None)
@@ -79,13 +82,13 @@ class Roster:
             return bool(self._finishers) and status.seat.first not in self._finishers
         return status.version.run == self._ended[0].run and status.version.position < self._ended[0].position
 
-    def _end(self, last: Version, now: float) -> None:
-        self._ended = last, self._facts
-        for status in [each for each in self.present.values() if each.version.id != last.id]:
-            if not (status.vote and status.vote.yes and status.vote.attempt == last.id):
+    def _refuse_the_late(self, last: Version, now: float) -> None:
+        """Refuses the hosts that were present at the end, and neither have the result nor are about to get it."""
+        for status in [each for host, each in self.present.items() if host in self._finishing]:
+            is_committing = status.vote and status.vote.yes and status.vote.attempt == last.id
+            if not (status.version.id == last.id or is_committing or status.healing == last.position):
                 self._remove(status, "is too late", now)
                 self._refuse(status, _ENDED)
-        self._finishing = {*self.present}
 
     def _refuse(self, status: Status, reason: str) -> None:
         self.refused[status.seat.host] = reason

@@ -19,14 +19,15 @@ from farflung.experiments.tuning.space import Space
 from farflung.network.descriptions import Pricing
 from farflung.nodes.layout import FlatLayout
 from farflung.nodes.modules import tensors_of
+from farflung.planning.memory import job_that_fits
 from farflung.reports.comparison import Target, compare_runs, ddp_bytes_per_step
 from farflung.reports.runs import RunRecord, is_number
 from farflung.reports.table import figures_of
 from farflung.runfolder.checksums import checksum, joined, plain_checksum
 from farflung.runfolder.folder import RunFolder
 from farflung.runfolder.identity import CONTENT, FINGERPRINT, RunIdentity, Scope
-from farflung.runfolder.migrations.identity import search_identity
 from farflung.runfolder.migrations.requests import same_strategy
+from farflung.runfolder.sameness import search_identity
 from farflung.runfolder.search import SearchLog, Trial
 from farflung.training.data_facts import DataFacts
 from farflung.training.job import Job
@@ -46,7 +47,7 @@ class Search:
         self._pricing, self.target = Pricing.of(vars(variant.options)), Target.of(vars(variant.options))
         self._saving = None if variant.is_alone else saving
         options = for_its_folder(variant, out / variant.folder_name).replace(skip_test=True)
-        job = Job(options, time.time())
+        job = job_that_fits(options, time.time())
         if job.datasets.val is None:
             raise BadInputError("tune needs validation data. Set val_split, such as to 0.1, or pass val_data.")
         self._val_size = options.val_size

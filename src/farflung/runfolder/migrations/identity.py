@@ -1,35 +1,43 @@
 """Identities that were recorded before farflung compared models and tokenizers by their files."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import PurePath
 from typing import Any
 
 from farflung._util.choices import is_plain
-from farflung.runfolder.identity import CONTENT, OF_THE_MODEL, RunIdentity
 from farflung.strategies.catalog import default_options
 from farflung.strategies.core import Strategy
 
 _BASE_CHECKSUM = "the checksum of the model under the adapters"
+_LAYER = "the model's layer "
 
 
-def comparable(stored: RunIdentity, now: RunIdentity, strategy: Strategy) -> RunIdentity:
-    """Gives a stored identity in the form that today's is compared with."""
-    settings = dict(stored.settings)
+def comparable_settings(stored: Mapping[str, Any], unrecorded: Collection[str], strategy: Strategy) -> dict[str, Any]:
+    """Gives stored settings in the form that today's are compared with.
+
+    Args:
+        unrecorded: the options that name a place whose content is known today, and was not recorded then.
+    """
+    settings = dict(stored)
     for name, default in default_options(strategy).items():
         if is_plain(default):  # An option that was added later had its default's effect.
             settings.setdefault(f"strategy.{name}", default)
 
-    # A path whose content was not recorded may have moved. The layers, the base and the tokens are still compared.
-    for option in now.places - stored.places:
+    # Such a path may have moved. The layers, the base and the tokens are still compared.
+    for option in unrecorded:
         if PurePath(str(settings.get(option))).is_absolute():
             del settings[option]
+    return settings
 
-    facts = {key: value for key, value in stored.facts.items() if key != _BASE_CHECKSUM}
+
+def comparable_facts(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives stored facts in the form that today's are compared with."""
+    facts = {key: value for key, value in stored.items() if key != _BASE_CHECKSUM}
     for key, value in facts.items():
-        if key.startswith(f"{OF_THE_MODEL}layer "):
+        if key.startswith(_LAYER):
             facts[key] = re.sub(", bias=(True|False)", "", value)
-    return RunIdentity(settings, facts)
+    return facts
 
 
 def base_has_changed(facts: Mapping[str, Any], frozen_checksum: Callable[[], str]) -> bool:
@@ -37,13 +45,9 @@ def base_has_changed(facts: Mapping[str, Any], frozen_checksum: Callable[[], str
     return _BASE_CHECKSUM in facts and facts[_BASE_CHECKSUM] != frozen_checksum()
 
 
-def search_identity(facts: Mapping[str, str], now: RunIdentity) -> RunIdentity:
-    """Gives the identity in a search's flat facts, which held paths before they held contents.
+def search_contents(stored: Mapping[str, str], now: Mapping[str, str]) -> Mapping[str, str]:
+    """Gives the contents of a search's inputs. One that recorded paths alone is taken to have had today's.
 
     The checksums of its data and of its first weights are compared either way.
     """
-    contents = {key: value for key, value in facts.items() if key.startswith(CONTENT)}
-    others = {key: value for key, value in facts.items() if key not in contents}
-    if not contents:
-        contents = {CONTENT + option: now.facts[CONTENT + option] for option in now.places}
-    return RunIdentity(others, contents)
+    return stored or now

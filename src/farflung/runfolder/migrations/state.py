@@ -9,7 +9,7 @@ from farflung.errors import BadInputError
 from farflung.nodes.layout import FlatLayout
 from farflung.nodes.optimizer_state import widened
 from farflung.runfolder.migrations.settings import strategy_upgraded
-from farflung.strategies.core import Context, Stage
+from farflung.strategies.core import Context, Stage, Sync
 from farflung.strategies.fedavg import FedAvg
 from farflung.strategies.parts.codecs import TopK
 from farflung.strategies.parts.outer_sync import OuterSync
@@ -40,11 +40,25 @@ def upgraded(tree: State, version: int, kind: Kind, pipeline: Pipeline, row_size
         tree = _from_1(tree, kind, pipeline)
     if version <= 2:
         tree = _from_2(tree, kind, pipeline, row_size)
+    if "owed" in tree.get("membership", ()):
+        tree = tree | {"membership": _with_unfinished_step(tree["membership"], pipeline)}
     return tree
+
+
+def _with_unfinished_step(membership: State, pipeline: Pipeline) -> State:
+    """A live host that waited for a round kept only that step's rate. All of the step's syncs were still to come."""
+    kept = {key: value for key, value in membership.items() if key != "owed"}
+    if membership["owed"] is None:
+        return kept | {"unfinished": None}
+    first_sync = next(index for index, stage in enumerate(pipeline.stages) if isinstance(stage, Sync))
+    return kept | {"unfinished": {"lr": membership["owed"], "stage": first_sync, "gradients": {}}}
 
 
 def wrapped_upgraded(saved: State) -> State:
     """What `wrap`'s optimizer saved, with its strategy's options in today's version. `upgraded` does its trees."""
+    if "membership" in saved:  # A live host's entries lay beside the shared tree.
+        shared = saved["shared"] | {"membership": saved["membership"]}
+        saved = {key: value for key, value in saved.items() if key != "membership"} | {"shared": shared}
     if saved["format_version"] > 2:
         return saved
     strategy = strategy_upgraded(saved["strategy"])

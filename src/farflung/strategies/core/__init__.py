@@ -3,5 +3,17 @@
 from farflung.strategies.core.base import SHORT_RUN, Stage, Strategy, same_in_every_step
 from farflung.strategies.core.context import Context, Outages, RunSettings
 from farflung.strategies.core.search_space import Range
+from farflung.strategies.core.sync import Rounds, Sync
 
-__all__ = ["SHORT_RUN", "Context", "Outages", "Range", "RunSettings", "Stage", "Strategy", "same_in_every_step"]
+__all__ = [
+    "SHORT_RUN",
+    "Context",
+    "Outages",
+    "Range",
+    "Rounds",
+    "RunSettings",
+    "Stage",
+    "Strategy",
+    "Sync",
+    "same_in_every_step",
+]

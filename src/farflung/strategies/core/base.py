@@ -24,14 +24,24 @@ class Stage:
             a row that one of a node's devices holds.
         works_on_shards: it is not elementwise, but may run on one rank's FSDP shards as if they were a model.
         state_name: the name that its state is saved under, in place of its class's name.
+        per_weight: the names of its state's tensors whose last axis is a row of weights.
+        per_tensor: the names of its state's lists that have an item for each tensor of `layout.filled()`.
+        reset_on_join: the names of the `per_node` state that a node does not take over from the one that heals it.
+        needs_all_nodes: it communicates other than through a `Sync`, so a run in which nodes come and go is refused
+            at its start, and not only once the stage sends something.
     """
 
     shared: types.SimpleNamespace
     per_node: types.SimpleNamespace
     elementwise = works_on_shards = False
     state_name: str | None = None
+    per_weight: tuple[str, ...] = ()
+    per_tensor: tuple[str, ...] = ()
+    reset_on_join: tuple[str, ...] = ()
+    needs_all_nodes = False
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         # What a parent promises about its own step need not hold for another.
         for promise in ("elementwise", "works_on_shards", "traffic_key", "rests_at") if "__call__" in vars(cls) else ():
             setattr(cls, promise, vars(cls).get(promise, vars(Stage)[promise]))
@@ -41,6 +51,10 @@ class Stage:
 
     def __call__(self, ctx: Context) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, ctx).")
+
+    def is_per_weight(self, name: str) -> bool:
+        """Whether the tensor of that name in its state is made of rows, as all those of an elementwise stage are."""
+        return self.elementwise or name in self.per_weight
 
     def traffic_key(self, ctx: Context) -> Hashable:
         """Speeds up planning: steps with equal keys send the same, so one stands for all. None promises nothing."""
@@ -65,7 +79,7 @@ class Strategy:
         default_lr: the learning rate when the user gives none.
         default_optimizer: the inner optimizer when the user names none. With None, the model decides.
         own_update: the strategy has an update rule of its own and takes no optimizer.
-        survives_outages: its stages ask `ctx.present` who takes part in a round.
+        survives_outages: its stages that communicate and are no `Sync` ask `ctx.present` who takes part.
         search_space: for `tune`, a `Range` or a list of choices for some of its options, and perhaps for `lr`.
     """
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -19,11 +19,14 @@ from farflung.errors import BadInputError, RunFailedError
 from farflung.nodes.nodes import Nodes
 from farflung.nodes.optimizers import AdoptedOptimizer, MakeOptimizer, NodeOptimizers
 
+Message = TypeVar("Message")
 
-class Membership(Protocol):
-    """Who takes part in a round: by simulated outages, by the hosts of a live run, or by the record of one."""
 
-    def present(self, round_number: int, num_nodes: int) -> list[int]: ...
+class Attendance(Protocol):
+    """Settles who takes part in each round, where that is not known in advance."""
+
+    def take_round(self, fragment: int, prepare: Callable[[list[int]], Message]) -> Message | None:
+        """Gives what `prepare` gave for the members of the attempt that counts."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +103,7 @@ class Context:
         self.comm, self.threads, self.plan = comm, threads, plan
         self.node_ids, self.num_nodes, self.layout = comm.ids[: len(nodes)], comm.num_nodes, nodes.layout
         self.placement = nodes.placement
-        self.membership: Membership | None = plan.outages
+        self.attendance: Attendance | None = None
         self.period: int | None = None
         self.findings: dict[str, Any] = {}
         self.nodes = nodes
@@ -108,6 +111,7 @@ class Context:
         self.groups_read = False
         self._applied = nodes.params.new_zeros(nodes.params.shape) if nodes.identical and optimizer else nodes.grads
         self._optimizers: NodeOptimizers | None = None
+        self.adopts_optimizer = isinstance(optimizer, Optimizer)
         self._make_optimizer = None if isinstance(optimizer, Optimizer) else optimizer
         if isinstance(optimizer, Optimizer):
             self._optimizers = adopt(optimizer, nodes, self._applied)
@@ -120,11 +124,13 @@ class Context:
         self._grads, self.has_grad, self.counts = self.nodes.grads, self.nodes.has_grad, self.nodes.counts
         self.curves: list[tuple[str, Tensor]] = []
 
-    def seat(self, cohort: Sequence[int], ours: Sequence[int]) -> None:
-        """Makes these sampled clients all the nodes that the stages see, each with a new optimizer."""
-        self.comm.seat(cohort)
-        self.nodes.seat(ours)
-        self.node_ids, self.num_nodes, self._applied = self.comm.ids, self.comm.num_nodes, self.nodes.grads
+    def assign(self, cohort: Sequence[int], ours: Sequence[int]) -> None:
+        """Makes these sampled clients all the nodes that the stages see, each with a new optimizer if one is made."""
+        self.comm.assign(cohort)
+        self.nodes.assign(ours)
+        self.node_ids = self.comm.ids
+        self.num_nodes = self.comm.num_nodes
+        self._applied = self.nodes.grads
         if self._make_optimizer and ours:
             self._optimizers = NodeOptimizers(
                 self._make_optimizer, self.nodes, self._applied, self.threads, self.plan.seed
@@ -215,11 +221,25 @@ class Context:
         return _unchanged([tensor[self.layout.spans[index]] for index in unused for tensor in tensors])
 
     def present(self, round_number: int) -> list[int]:
-        """The ids of all nodes that take part in this round, which is all of them unless some are away."""
-        if self.membership is None:
+        """The ids of all nodes that take part in this round, which is all of them unless some are in an outage."""
+        if self.plan.outages is None:
             return list(range(self.num_nodes))
-        present = {*self.membership.present(round_number, self.comm.ledger.num_nodes)}
+        present = {*self.plan.outages.present(round_number, self.comm.ledger.num_nodes)}
         return [place for place, node in enumerate(self.comm.run_ids(range(self.num_nodes))) if node in present]
+
+    def take_round(self, number: int, fragment: int, prepare: Callable[[list[int]], Message]) -> Message | None:
+        """Calls `prepare` with the round's members until an attempt counts, and gives what it gave for that one."""
+        with self.comm.ledger.opened():
+            if self.attendance:
+                return self.attendance.take_round(fragment, prepare)
+            members = self.present(number)
+            return prepare(members) if members else None
+
+    def rows_of(self, members: list[int]) -> list[int] | slice:
+        """An index into [K, ...] tensors, of those `members` that this process holds."""
+        if len(members) == self.num_nodes:
+            return slice(None)
+        return [node - self.node_ids.start for node in members if node in self.node_ids]
 
     def for_rows(self, function: Callable[[slice], list[Tensor] | None]) -> list[Tensor]:
         """Calls `function` on slices of the K nodes, on all cores, and joins the tensors that it gives."""

@@ -6,17 +6,19 @@ import torch
 from torch import Tensor
 
 from farflung.errors import BadInputError
-from farflung.strategies.core import Context, Stage
-from farflung.strategies.parts.stages import Every, Rounds
+from farflung.strategies.core import Context, Rounds, Sync
+from farflung.strategies.parts.stages import Every
 
 
-class Average(Stage):
+class Average(Sync[Tensor]):
     """θ_i ← the mean over the nodes that are present, or over those in the node's island."""
 
     elementwise = True
 
     def __init__(self, rounds: Rounds, island_size: int | None = None, weighted: bool = False) -> None:
-        self.rounds, self.island_size, self.weighted = rounds, island_size, weighted
+        super().__init__(rounds)
+        self.island_size = island_size
+        self.weighted = weighted
 
     def start(self, ctx: Context) -> None:
         self.sizes = shard_sizes(ctx) if self.weighted else None
@@ -24,29 +26,37 @@ class Average(Stage):
     def traffic_key(self, ctx: Context) -> Hashable:
         return None if self.island_size or ctx.plan.outages else bool(self.rounds.ended(ctx))
 
-    def is_due(self, ctx: Context) -> bool:
-        return bool(self.rounds.ended(ctx))
-
     def rests_at(self, step: int) -> bool:
         return type(self.rounds) is Every and step % self.rounds.h != 0
 
-    def __call__(self, ctx: Context) -> None:
-        if not (number := self.rounds.ended(ctx)):
-            return
-        groups = [present] if (present := ctx.present(number)) else []
-        if self.island_size and present:
-            order = torch.randperm(len(present), generator=ctx.generator("islands", number))
-            groups = [island.tolist() for island in torch.tensor(present)[order].split(self.island_size)]
+    def prepare(self, ctx: Context, fragment: int, members: list[int]) -> Tensor:
+        """Gives the nodes' new weights."""
+        groups = [members]
+        if self.island_size:
+            order = torch.randperm(len(members), generator=ctx.generator("islands", self.rounds.ended(ctx)))
+            groups = [island.tolist() for island in torch.tensor(members)[order].split(self.island_size)]
+        if self.sizes is None and _is_everyone(ctx, groups):
+            return ctx.comm.mean(ctx.params)
+        rows = ctx.params.clone()
         if self.sizes is not None:
-            weigh(ctx, ctx.params, groups, self.sizes)
-        average_(ctx, ctx.params, groups)
+            weigh(ctx, rows, groups, self.sizes)
+        average_(ctx, rows, groups)
+        return rows
+
+    def commit(self, ctx: Context, prepared: Tensor) -> None:
+        ctx.params = prepared
 
 
 def average_(ctx: Context, rows: Tensor, groups: list[list[int]]) -> None:
-    if len(groups) == 1 and len(groups[0]) == ctx.num_nodes:
+    """Replaces the row of each node that is in a group by that group's mean."""
+    if _is_everyone(ctx, groups):
         rows.copy_(ctx.comm.mean(rows))
     else:
         ctx.comm.mean_within_(rows, groups)
+
+
+def _is_everyone(ctx: Context, groups: list[list[int]]) -> bool:
+    return len(groups) == 1 and len(groups[0]) == ctx.num_nodes
 
 
 def shard_sizes(ctx: Context) -> Tensor:

@@ -13,7 +13,10 @@ class EagerSync(OuterSync):
     (the last round's mean Δ) + (its own Δ now - its own Δ of the last round) / N
     """
 
-    own_anchors = eager = True
+    own_anchors = True
+    eager = True
+    needs_all_nodes = True
+    per_weight = (*OuterSync.per_weight, "last")
 
     def start(self, ctx: Context) -> None:
         refuse_conflicts(self, outages=ctx.plan.outages is not None)

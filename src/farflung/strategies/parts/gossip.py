@@ -34,6 +34,7 @@ class Mix(Stage):
     """θ_i ← Σ_j W_ij θ_j. The weight of a neighbour that is absent stays with the node itself."""
 
     elementwise = True
+    needs_all_nodes = True
 
     def __init__(self, topology: Any = "ring", weights: Weights = "metropolis") -> None:
         self.topology, self.weights = topologies.read_topology(topology), checked("weights", weights, Weights)

@@ -49,6 +49,8 @@ class _OwnStates(list[types.SimpleNamespace]):
 class Learners(Stage):
     """Counts each node's work since it got a fragment. Its messages are sent and received between steps."""
 
+    per_weight = ("anchor", "error")
+
     def __init__(self, on_round_end: Callable[[Learner], Tensor], fragments: Fragments, codec: Codec | None) -> None:
         self._on_round_end, self._fragments, self._codec = on_round_end, fragments, codec
 

@@ -12,7 +12,7 @@ from farflung._util.trees import tensors_in
 from farflung._util.validation import CountOrZero, checked
 from farflung.comm.transport import Pending
 from farflung.errors import BadInputError
-from farflung.strategies.core import Context, Stage
+from farflung.strategies.core import Context, Rounds, Sync
 from farflung.strategies.parts.aggregators import AGGREGATORS, Aggregator, AggregatorSpec, Mean
 from farflung.strategies.parts.averaging import shard_sizes, weigh
 from farflung.strategies.parts.codecs import CodecSpec, make_codec
@@ -20,7 +20,7 @@ from farflung.strategies.parts.conflicts import refuse_conflicts
 from farflung.strategies.parts.fragments import Fragment, Fragments
 from farflung.strategies.parts.outer_step import Merge, OuterOptimizer, OuterStep
 from farflung.strategies.parts.reduction import Reduction
-from farflung.strategies.parts.stages import Every, Rounds
+from farflung.strategies.parts.stages import Every
 
 _PARTS = {
     "rounds": ("ended", "Every(100)"),
@@ -39,7 +39,7 @@ class Prepared(NamedTuple):
     error: Pending[Tensor] | None
 
 
-class OuterSync(Stage):
+class OuterSync(Sync[Prepared]):
     """Δ = aggregator(codec(φ - θ_i));  φ ← outer step on φ with gradient Δ;  θ_i ← merge(θ_i, φ)
 
     Args:
@@ -51,7 +51,11 @@ class OuterSync(Stage):
         participation: the share of the nodes that a server samples for each round.
     """
 
-    own_anchors = eager = False
+    own_anchors = False
+    eager = False
+    has_outer_step = True
+    per_weight: tuple[str, ...] = ("anchor", "error")
+    reset_on_join = ("error", "in_flight")  # What a node's own messages have lost, no other must make up for.
 
     def __init__(
         self,
@@ -66,11 +70,15 @@ class OuterSync(Stage):
         weighted: bool = False,
         participation: float | None = None,
     ) -> None:
-        self.rounds, self.fragments = rounds, fragments or Fragments(1)
+        super().__init__(rounds)
+        self.fragments = fragments or Fragments(1)
         self.delay = checked("delay", delay, CountOrZero)
-        self.codec, self.aggregator = make_codec(codec), AGGREGATORS.instance(aggregator, Aggregator)
-        self.outer_step, self.merge = outer_step or OuterStep(), merge or Merge()
-        self.weighted, self.participation = weighted, participation
+        self.codec = make_codec(codec)
+        self.aggregator = AGGREGATORS.instance(aggregator, Aggregator)
+        self.outer_step = outer_step or OuterStep()
+        self.merge = merge or Merge()
+        self.weighted = weighted
+        self.participation = participation
         for name, (attribute, example) in _PARTS.items():
             if not hasattr(part := getattr(self, name), attribute):
                 raise BadInputError(f"OuterSync's {name} cannot be {part!r}. Give an object such as {example}.")
@@ -85,8 +93,14 @@ class OuterSync(Stage):
         """Holds the `anchor` and its `optimizer`."""
         return self.per_node if self.own_anchors else self.shared
 
+    @property
+    def anchor(self) -> Tensor:
+        anchor: Tensor = self.outer.anchor
+        return anchor
+
     def start(self, ctx: Context) -> None:
         self.parts = [Fragment(ctx.layout, tensors) for tensors in self.fragments(ctx.placement.whole_layout)]
+        self.fragment_count = len(self.parts)
         if ctx.placement.inside.size > 1 and not self.elementwise:
             empty = not all(any(part.sizes) for part in self.parts)
             if any(ctx.placement.inside.share(empty)):
@@ -96,15 +110,14 @@ class OuterSync(Stage):
         self._sizes = shard_sizes(ctx) if self.weighted else None
         self.outer.anchor = ctx.params.clone() if self.own_anchors else ctx.params[0].clone()
         self.outer.optimizer = OuterOptimizer(self.outer_step, self.outer.anchor, ctx)
-        self.shared.behind, self.shared.in_flight, self.per_node.in_flight = {}, {}, {}
+        self.shared.behind = {}
+        self.shared.in_flight = {}
+        self.per_node.in_flight = {}
         self.per_node.error = torch.zeros_like(ctx.params) if self.codec else None
 
     def traffic_key(self, ctx: Context) -> Hashable:
         varies = self.delay or self.participation or ctx.plan.outages
         return None if varies else tuple(bool(self.ended(ctx, index)) for index in range(len(self.parts)))
-
-    def is_due(self, ctx: Context) -> bool:
-        return any(self.ended(ctx, index) for index in range(len(self.parts)))
 
     def rests_at(self, step: int) -> bool:
         if type(self.rounds) is not Every or type(self).ended is not OuterSync.ended:
@@ -113,23 +126,30 @@ class OuterSync(Stage):
         return all((step - ago - index * h // count) % h for index in range(count) for ago in (0, self.delay))
 
     def __call__(self, ctx: Context) -> None:
-        for index in range(len(self.parts)):
-            if (number := self.ended(ctx, index)) and (members := ctx.present(number)):
-                self._keep(self.prepare(ctx, index, members))
-            if self.ended(ctx, index, self.delay) and (prepared := self._take(index)):
-                self.commit(ctx, prepared)
+        for fragment in range(self.fragment_count):
+            sent = self.send(ctx, fragment)
+            if sent:
+                self._keep(sent)
+            arrived = self._take(fragment) if self.ended(ctx, fragment, self.delay) else None
+            if arrived:
+                self.commit(ctx, arrived)
 
     def ended(self, ctx: Context, fragment: int, ago: int = 0) -> int:
         """The number of the fragment's round that ended `ago` steps before this one, or 0."""
-        number, h = self.rounds.ended(ctx), ctx.period or 0
-        if ago := ago + fragment * h // len(self.parts):
-            number = 0 if (ctx.step - ago) % h else max(0, (ctx.step - ago) // h)
-        return number
+        number = self.rounds.ended(ctx)
+        h = ctx.period or 0
+        ago += fragment * h // self.fragment_count
+        if not ago:
+            return number
+        return 0 if (ctx.step - ago) % h else max(0, (ctx.step - ago) // h)
 
     def prepare(self, ctx: Context, fragment: int, members: list[int]) -> Prepared:
         """Sends the members' changes. It counts that traffic and may overwrite `ctx.grads`, but changes no state."""
-        part, here, outer = self.parts[fragment], rows_of(ctx, members), self.outer
-        if returning := {*members} & {*self.shared.behind.get(fragment, ())}:
+        part = self.parts[fragment]
+        here = ctx.rows_of(members)
+        outer = self.outer
+        returning = {*members} & {*self.shared.behind.get(fragment, ())}
+        if returning:
             state = [outer.anchor[span] for span in part.spans], outer.optimizer.state_of(part)
             ctx.comm.catch_up(len(returning), tensors_in(state))
         scratch = ctx.grads if part.is_whole and not (self.delay or self.eager) else None
@@ -139,7 +159,8 @@ class OuterSync(Stage):
         if self.codec:
             for row, error in zip(moved, self.per_node.error, strict=True):
                 row += part.of(error) * self.codec.decay
-        delta = self._reductions[fragment].start(ctx.comm.among(members), own := moved[here], ctx.step)
+        own = moved[here]
+        delta = self._reductions[fragment].start(ctx.comm.among(members), own, ctx.step)
 
         def error_left() -> Tensor:
             delta.peek()
@@ -155,12 +176,14 @@ class OuterSync(Stage):
     def _received(self, ctx: Context, prepared: Prepared) -> Tensor:
         delta = prepared.delta.wait().to(ctx.params.dtype)
         if prepared.error:
-            here = rows_of(ctx, prepared.members)
+            here = ctx.rows_of(prepared.members)
             self.parts[prepared.fragment].put(prepared.error.wait(), self.per_node.error, here)
         return delta
 
     def _apply(self, ctx: Context, fragment: int, members: list[int], delta: Tensor) -> None:
-        part, outer, here = self.parts[fragment], self.outer, rows_of(ctx, members)
+        part = self.parts[fragment]
+        outer = self.outer
+        here = ctx.rows_of(members)
         norms = ctx.placement.norms(torch.linalg.vector_norm(delta, dim=-1, keepdim=True))[..., 0]
         ctx.log("outer_gradient_norm", norms)
         done = max(0, ctx.step - self.delay - (ctx.period or 1))
@@ -179,11 +202,6 @@ class OuterSync(Stage):
         self.per_node.in_flight[prepared.fragment] = prepared.error
 
     def _take(self, fragment: int) -> Prepared | None:
-        sent, error = self.shared.in_flight.pop(fragment, None), self.per_node.in_flight.pop(fragment, None)
+        sent = self.shared.in_flight.pop(fragment, None)
+        error = self.per_node.in_flight.pop(fragment, None)
         return Prepared(fragment, sent["members"], sent["delta"], error) if sent else None
-
-
-def rows_of(ctx: Context, members: list[int]) -> list[int] | slice:
-    if len(members) == ctx.num_nodes:
-        return slice(None)
-    return [node - ctx.node_ids.start for node in members if node in ctx.node_ids]

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Protocol
 
 import torch
 
@@ -45,17 +44,13 @@ class MeanGradients(Stage):
     """Every node takes the mean gradient, weighted by label counts as one large batch would be."""
 
     elementwise = True
+    needs_all_nodes = True
     traffic_key = same_in_every_step
 
     def __call__(self, ctx: Context) -> None:
         mean = ctx.comm.ordered_mean if amplifies_rounding(ctx.optimizers.first) else ctx.comm.mean
         gradients = ctx.grads.to(ctx.layout.dtype)  # They have no more digits than the weights, so none travel.
         ctx.set_gradient(mean(gradients, weights=ctx.counts))
-
-
-class Rounds(Protocol):
-    def ended(self, ctx: Context) -> int:
-        """The number, from 1, of the round that this step ends, or 0 if it ends none."""
 
 
 class Every:

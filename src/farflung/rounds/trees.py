@@ -1,4 +1,4 @@
-"""Trees of tensors and plain values on a link between live hosts. Nothing is pickled."""
+"""Sends trees of tensors and plain values to other hosts or processes. Nothing is pickled."""
 
 import json
 from typing import Any
@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from farflung._util.trees import tensor_bytes
+from farflung.comm.comm import Comm
 from farflung.comm.live.group import buffer_of
 from farflung.comm.live.link import Link
 from farflung.errors import RunFailedError
 from farflung.runfolder.encoding import decode, encode
 
-_MOST_INDEX_BYTES, _MOST_COPIES = 64 << 20, 32  # A peer's state may be as large as so many copies of the model.
+_MOST_INDEX_BYTES = 64 << 20
+_MOST_COPIES = 32  # A peer's state may be as large as so many copies of the model.
 _TYPES = {str(kind): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
 
 
@@ -21,7 +23,7 @@ def most_bytes_for(weights: Any) -> int:
 
 
 def send_tree(links: list[Link], tree: Any, device: torch.device) -> None:
-    """As an index in JSON, and then each tensor's bytes, unless they are all zero."""
+    """Sends an index in JSON, and then each tensor's bytes, unless they are all zero."""
     tensors: dict[str, Tensor] = {}
     index = encode(tree, "", tensors, device)
     sent = {name: buffer_of(each.to("cpu", copy=True)) for name, each in tensors.items() if each.any()}
@@ -41,3 +43,18 @@ def receive_tree(link: Link, most_bytes: int, device: torch.device) -> Any:
         if is_sent:
             link.receive_into(buffer_of(tensors[name]))
     return decode(index, tensors.__getitem__, device)
+
+
+def tree_from(comm: Comm, node: int, tree: Any, device: torch.device) -> Any:
+    """Gives every process the `tree` of the one that holds that node. The others pass None."""
+    if comm.is_alone:
+        return tree
+    own: dict[str, Tensor] = {}
+    index = encode(tree, "", own, device)
+    forms = {name: [str(each.dtype), list(each.shape)] for name, each in own.items()}
+    index, forms = comm.value_from(node, [index, forms])
+    tensors = own or {name: torch.empty(shape, dtype=_TYPES[kind]) for name, (kind, shape) in forms.items()}
+    for tensor in tensors.values():
+        if tensor.numel():
+            comm.copy_from(node, tensor)
+    return tree if own else decode(index, tensors.__getitem__, device)

@@ -1,27 +1,82 @@
-"""The content of `summary.json`."""
+"""What a run leaves when it ends: its model, its summary and their files."""
 
+import dataclasses
 import platform
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from farflung._util.choices import describe
+from farflung._util.trees import map_tensors
 from farflung.comm.world import World
 from farflung.engine.engine import Engine
 from farflung.monitoring.metrics import MetricsLog
+from farflung.monitoring.monitors import Monitors
+from farflung.nodes.consensus import Consensus
+from farflung.runfolder import exports
 from farflung.runfolder.folder import FORMAT_VERSION
+from farflung.runfolder.hugging_face import write_for_hugging_face
+from farflung.runfolder.traffic import TrafficRecord
 from farflung.sharding.overview import summary_of
 from farflung.strategies.core import Context
+from farflung.training.checkpointer import Checkpointer
 from farflung.training.job import Job
+from farflung.training.replica import Replica
 from farflung.version import __version__
 
 
-def summarise(
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """`buffers` are those of the consensus model that its `state_dict`, which is `weights`, leaves out."""
+
+    weights: dict[str, Any]
+    buffers: dict[str, Any]
+    summary: dict[str, Any]
+    traffic: TrafficRecord
+
+
+def finish(
+    job: Job,
+    world: World,
+    replica: Replica,
+    load_consensus: Callable[[], Consensus],
+    engine: Engine,
+    monitors: Monitors,
+    checkpointer: Checkpointer,
+) -> Outcome:
+    """Scores the result, and writes it into the run folder."""
+    folder = checkpointer.folder
+    scores = monitors.final_results(replica.steps_done, job.datasets.test)
+    consensus = load_consensus()
+    # A local worker passes its result to the parent only if it is the first.
+    wanted = bool(world.launch or world.transport.rank == 0 or (folder and folder.writer))
+    weights = replica.nodes.placement.whole_weights(consensus.model.state_dict(), wanted)
+    weights = map_tensors(lambda tensor: tensor.to("cpu", copy=True), weights)
+    summary = _summary(job, world, replica.ctx, engine, monitors.metrics, replica.steps_done, scores)
+
+    def write() -> None:
+        if folder and job.options.export_nodes:
+            with consensus.evaluating():
+                exports.write_nodes(folder.path, replica.nodes, checkpointer.frozen)
+        if folder and folder.writer:
+            write_for_hugging_face(folder.path, consensus.model, weights, job.datasets.tokenizer, job.stores_frozen)
+            folder.write_result(checkpointer.frozen.for_export(weights), summary)
+
+    world.on_all_ranks(write)
+    buffers = {name: buffer.cpu() for name, buffer in consensus.model.named_buffers() if name not in weights}
+    return Outcome(weights, buffers, summary, monitors.traffic.record)
+
+
+def _summary(
     job: Job, world: World, ctx: Context, engine: Engine, metrics: MetricsLog, steps: int, more: dict[str, Any]
 ) -> dict[str, Any]:
-    ledger, evaluation = ctx.comm.ledger, metrics.evaluation
+    """The content of `summary.json`."""
+    ledger = ctx.comm.ledger
+    evaluation = metrics.evaluation
+    mesh = job.layout.mesh or job.layout.spmd
     given_up = {str(each): each for theirs in world.transport.share(engine.choices.fallbacks) for each in theirs}
-    accuracy, loss = job.options.target_accuracy, job.options.target_loss
+    has_target = job.options.target_accuracy is not None or job.options.target_loss is not None
     return {
         "format_version": FORMAT_VERSION,
         "steps": steps,
@@ -36,7 +91,7 @@ def summarise(
         **{key: evaluation[key] for key in evaluation if key.startswith("val_") and key != "val_by_node"},
         "val_samples": evaluation.get("val_samples", 0),
         **{f"best_{key}": metrics.best.get(key) for key in ("step", "val_loss", "val_accuracy")},
-        **({} if accuracy is None and loss is None else {"target_reached": _reaches_target(job, metrics, more)}),
+        **({"target_reached": _reaches_target(job, metrics, more)} if has_target else {}),
         "preprocessing": job.datasets.preprocessing,
         "model_sizes": describe(job.datasets.sizes),
         **more,
@@ -52,7 +107,7 @@ def summarise(
         "device": str(world.device),
         "backend": world.transport.name,
         "processes": world.transport.size,
-        **({"sharding": summary_of(job.model, mesh)} if (mesh := job.layout.mesh or job.layout.spmd) else {}),
+        **({"sharding": summary_of(job.model, mesh)} if mesh else {}),
         "engine": engine.describe() | {"fallbacks": list(given_up.values())},
         "versions": {"farflung": __version__, "torch": str(torch.__version__), "python": platform.python_version()},
     }

@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,21 +24,21 @@ from farflung.errors import PeerLostError, RunFailedError
 from farflung.network.actions import Action, MessageSizes
 from farflung.network.protocols import ServerProtocol
 from farflung.network.timeline import Tally
+from farflung.nodes.consensus import Buffers
+from farflung.rounds.asynchronous import settled
+from farflung.rounds.history import History
+from farflung.rounds.trees import receive_tree, send_tree
 from farflung.strategies.parts.server import Serving
 from farflung.strategies.parts.updates import Packet
-from farflung.training.asynchrony import settled
-from farflung.training.history import History
-from farflung.training.peer_messages import receive_tree, send_tree
 
 PURPOSE = "server"
-_Buffers = dict[str, Tensor]
 _POLL = 0.05
 _WEIGHT_OF_A_STEP = 0.2  # In a node's pace.
 
 
 @dataclasses.dataclass(eq=False)
 class _Peer:
-    """It `has_rested` once it has sent its nodes' work that no update holds, and their ages and buffers.
+    """It `has_stopped` once it has sent its nodes' work that no update holds, and their ages and buffers.
 
     Its `statistics` are what its data gives for the BatchNorm layers of the result.
     """
@@ -46,37 +46,54 @@ class _Peer:
     seat: Seat
     link: Link
     is_admitted: bool = False
-    has_rested: bool = False
+    has_stopped: bool = False
     statistics: Tensor | None = None
+
+
+class Closing(NamedTuple):
+    """What the result is made of: its weights, the buffers that count, and the greatest age of a node."""
+
+    weights: Tensor
+    buffers: list[Buffers]
+    oldest: int
 
 
 class LiveServer:
     """Hold its `lock` to look at its state.
 
     Attributes:
-        closing: once the run has its steps, the weights of the result, the buffers that count, and the greatest age.
+        closing: set from when all hosts have stopped, until the result is published.
         failure: what has ended its thread.
     """
 
     def __init__(
         self, host: Host, serving: Serving, protocol: ServerProtocol, sizes: MessageSizes, ledger: Ledger, steps: int
     ) -> None:
-        self._host, self._serving, self._protocol, self._sizes, self._ledger = host, serving, protocol, sizes, ledger
-        self._num_nodes, self._steps, self._device = ledger.num_nodes, steps, serving.weights.device
+        self._host = host
+        self._serving = serving
+        self._protocol = protocol
+        self._sizes = sizes
+        self._ledger = ledger
+        self._num_nodes = ledger.num_nodes
+        self._steps = steps
+        self._device = serving.weights.device
         self.history = History(Tally(self._num_nodes, len(sizes.updates)), [0] * self._num_nodes)
-        self.lock, self._stopped = threading.RLock(), threading.Event()
-        self.closing: tuple[Tensor, list[_Buffers], int] | None = None
+        self.lock = threading.RLock()
+        self._stopped = threading.Event()
+        self.closing: Closing | None = None
         self.failure: BaseException | None = None
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._peers: list[_Peer] = []
-        self._rests: list[tuple[Seat, Tensor, list[tuple[int, _Buffers]]]] = []
+        self._remainders: list[tuple[Seat, Tensor, list[tuple[int, Buffers]]]] = []
         self._threads: list[threading.Thread] = []
         self._result: dict[str, Any] | None = None
         self._started_at: int | None = None
         serving.leave_globals_alone()
 
     def open(self, most_bytes: int) -> None:
-        self._most_bytes, self._total = most_bytes, sum(self.history.node_steps)
+        """Starts to serve, from its `history`. A host's message may have `most_bytes`."""
+        self._most_bytes = most_bytes
+        self._total = sum(self.history.node_steps)
         for node in [node for node, state in enumerate(self.history.tally.states) if state != "away"]:
             self._note_leaving(node)
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._listen, self._serve)]
@@ -97,15 +114,24 @@ class LiveServer:
             return answers if len(answers) == len(peers) else None
 
     def _peers_at_the_end(self) -> list[_Peer]:
-        return sorted((peer for peer in self._peers if peer.has_rested), key=lambda peer: peer.seat.first)
+        return sorted((peer for peer in self._peers if peer.has_stopped), key=lambda peer: peer.seat.first)
 
-    def publish(self, result: dict[str, Any]) -> None:
+    def publish(self, model: dict[str, Any], first_weights: str) -> None:
+        """Sends every host the result, with the run's record."""
         with self.lock:
-            self._result = result
-            self._tell(self._peers, "result", result)
+            assert self.closing
+            self._result = {
+                "model": model,
+                "oldest": self.closing.oldest,
+                "findings": {"node_steps": self.history.node_steps, **self._serving.findings()},
+                "first_weights": first_weights,
+                "history": self.history.packed(),
+            }
+            self.closing = None
+            self._tell(self._peers, "result", self._result)
 
     def close(self) -> None:
-        """Once there is a result, that waits until each host has hung up, as it does when it has got it."""
+        """Stops serving. Once there is a result, it waits until each host has hung up, as one does that has it."""
         while self._result and self._peers and not self.failure:
             time.sleep(_POLL)
         self._stopped.set()
@@ -133,9 +159,11 @@ class LiveServer:
 
     def _attend(self, connection: socket.socket) -> None:
         handshake = self._host.handshake(PURPOSE)
-        if not (caller := handshake.answer(connection)):
+        caller = handshake.answer(connection)
+        if not caller:
             return
-        (host, link), deadline = caller, time.monotonic() + handshake.silence
+        host, link = caller
+        deadline = time.monotonic() + handshake.silence
         while not (seats := [seat for seat in self._host.notice.present if seat.host == host]):
             if self._stopped.wait(_POLL) or time.monotonic() > deadline:  # The coordinator has not let it in.
                 link.close()
@@ -159,18 +187,18 @@ class LiveServer:
         try:
             while not self._stopped.is_set():
                 with self.lock:
-                    wait = self._obey_protocol()
+                    wait = self._follow_protocol()
                 with contextlib.suppress(queue.Empty):
                     job = self._jobs.get(timeout=wait)
                     with self.lock:
                         job()
-                        self._close_if_all_have_rested()
+                        self._close_if_all_have_stopped()
         except BaseException as error:
             self.failure = error
 
     # What the server does.
 
-    def _obey_protocol(self) -> float:
+    def _follow_protocol(self) -> float:
         """Gives the seconds until it should be asked again."""
         while not self._is_over and (due := self._protocol.due()) is not None:
             if due > (now := self._now()):
@@ -191,8 +219,8 @@ class LiveServer:
 
     def _admit(self, peer: _Peer) -> None:
         nodes = peer.seat.nodes
-        for rival in [each for each in self._peers if {*each.seat.nodes} & {*nodes}]:  # The same host, before a break.
-            self._drop(rival)
+        for former in [each for each in self._peers if {*each.seat.nodes} & {*nodes}]:  # The same host, before a break.
+            self._drop(former)
         self._peers.append(peer)
         if self._result:
             self._tell([peer], "result", self._result)
@@ -207,14 +235,15 @@ class LiveServer:
             self.history.tally.enter(node, "waits", self._now())
             self.history.tally.sent += sum(self._sizes.replies)
         fragments, *_ = map(self._serving.admit, nodes)  # All get the same.
-        done, steps = self.history.node_steps[nodes.start : nodes.stop], self._protocol.first_steps([*nodes])
+        done = self.history.node_steps[nodes.start : nodes.stop]
+        steps = self._protocol.first_steps([*nodes])
         self._tell([peer], "admit", done, steps, fragments)
 
     def _drop(self, peer: _Peer) -> None:
         if peer in self._peers:
             self._peers.remove(peer)
             peer.link.close()
-            for node in peer.seat.nodes if peer.is_admitted and not peer.has_rested else ():
+            for node in peer.seat.nodes if peer.is_admitted and not peer.has_stopped else ():
                 self._protocol.leave(node, self._now())
                 self._note_leaving(node)
 
@@ -227,7 +256,10 @@ class LiveServer:
             getattr(self, f"_on_{kind}")(peer, *content)
 
     def _on_steps(self, peer: _Peer, nodes: list[int], step: int, took: int, tokens: int) -> None:
-        history, protocol, now, was_over = self.history, self._protocol, self._now(), self._is_over
+        history = self.history
+        protocol = self._protocol
+        now = self._now()
+        was_over = self._is_over
         history.tokens += tokens
         for node in nodes:
             history.actions.append(Action("step", node, step))
@@ -256,21 +288,24 @@ class LiveServer:
     def _on_took(self, peer: _Peer, kind: str, node: int, fragment: int) -> None:
         self.history.actions.append(Action("restart" if kind == "admit" else "receive", node, fragment))
 
-    def _on_rest(self, peer: _Peer, unsent: Tensor, buffers: list[tuple[int, _Buffers]]) -> None:
-        peer.has_rested = True
-        self._rests.append((peer.seat, unsent, buffers))
+    def _on_remainder(self, peer: _Peer, unsent: Tensor, buffers: list[tuple[int, Buffers]]) -> None:
+        peer.has_stopped = True
+        self._remainders.append((peer.seat, unsent, buffers))
 
     def _on_statistics(self, peer: _Peer, sums: Tensor) -> None:
         peer.statistics = sums
 
-    def _close_if_all_have_rested(self) -> None:
-        if self._is_over and not self.closing and all(peer.has_rested or not peer.is_admitted for peer in self._peers):
-            self._require_finite()
-            rests = sorted(self._rests, key=lambda rest: rest[0].first)
-            nodes = [each for _, _, of_a_host in rests for each in of_a_host]
-            weights = self._serving.final_weights() - sum(unsent for _, unsent, _ in rests) / max(1, len(nodes))
-            ages = {index: age for index, (age, _) in enumerate(nodes)}
-            self.closing = weights, [nodes[index][1] for index in settled(ages)], max(ages.values(), default=0)
+    def _close_if_all_have_stopped(self) -> None:
+        have_stopped = all(peer.has_stopped or not peer.is_admitted for peer in self._peers)
+        if self.closing or self._result or not (self._is_over and have_stopped):
+            return
+        self._require_finite()
+        remainders = sorted(self._remainders, key=lambda remainder: remainder[0].first)
+        nodes = [each for _, _, of_a_host in remainders for each in of_a_host]
+        unsent = sum(unsent for _, unsent, _ in remainders) / max(1, len(nodes))
+        ages = {index: age for index, (age, _) in enumerate(nodes)}
+        buffers = [nodes[index][1] for index in settled(ages)]
+        self.closing = Closing(self._serving.final_weights() - unsent, buffers, max(ages.values(), default=0))
 
     def _require_finite(self) -> None:
         if not self._serving.weights.isfinite().all():

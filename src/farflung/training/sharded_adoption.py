@@ -1,7 +1,7 @@
-"""The optimizer that `wrap` gives for a model that `fully_shard` has sharded."""
+"""The user's own model where `fully_shard` has sharded it, so that this process is one rank of a node."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,8 @@ from farflung.nodes.placement import Placement
 from farflung.optim.factory import amplifies_rounding
 from farflung.sharding.fsdp import FullySharded, LocalShards, local, ranks_of_the_node
 from farflung.strategies.catalog import describe_strategy
-from farflung.strategies.core import RunSettings, Stage, Strategy
-from farflung.training.strategy_optimizer import StrategyOptimizer
+from farflung.strategies.core import Stage, Strategy
+from farflung.training.adoption import AdoptedModel
 
 
 def check_sharded(model: nn.Module, optimizer: Optimizer, strategy: Strategy) -> None:
@@ -51,77 +51,72 @@ def check_sharded(model: nn.Module, optimizer: Optimizer, strategy: Strategy) ->
             )
 
 
-class ShardedOptimizer(StrategyOptimizer):
-    def __init__(self, model: nn.Module, inner: Optimizer, strategy: Strategy, plan: RunSettings, everyone: Transport):
-        self._everyone, self._shards = everyone, LocalShards(model)
+class ShardedModel(AdoptedModel):
+    """The ranks of the model's mesh are one node, and each has its own shards in its row."""
+
+    def __init__(self, model: nn.Module, everyone: Transport) -> None:
+        self._everyone = everyone
+        self._shards = LocalShards(model)
         self._inside, between = _divided(everyone, ranks_of_the_node(model))
         self._had_gradients: list[nn.Parameter] = []
-        for name, part in self._shards.parts.items():
-            (between if self._shards.is_sharded(name) else everyone).broadcast(part)
-        for buffer in model.buffers():
-            everyone.broadcast(buffer)
-        self._shards.push()
-        super().__init__(self._shards.module, inner, strategy, plan, between)
-        self._identity["shard"] = [self._inside.rank, self._inside.size]
+        super().__init__(model, between)
+        self.module = self._shards.module
+        self.place = [self._inside.rank, self._inside.size]
 
-    def step(self, closure: Callable[[], Any] | None = None, *, count: float = 1.0) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
+    def take_first_weights(self) -> None:
+        for name, part in self._shards.parts.items():
+            (self.between if self._shards.is_sharded(name) else self._everyone).broadcast(part)
+        for buffer in self.model.buffers():
+            self._everyone.broadcast(buffer)
+        self._shards.push()
+
+    def lay_out(self, ids: range, identical: bool, names: Collection[str]) -> Nodes:
+        def require_a_part() -> None:
+            if not any(self._shards.parts[name].numel() for name in names or trainable(self.module)):
+                raise BadInputError(f"The model is too small to give {self._inside.size} ranks a part each. Use fewer.")
+
+        on_all_ranks(self._inside, require_a_part)
+        nodes = super().lay_out(ids, identical, names)
+        self._shards.share_storage()
+        return nodes
+
+    def placement(self, names: Collection[str]) -> Placement:
+        return FullySharded(self.model, names, self._inside)
+
+    def adopt(self, optimizer: Optimizer, nodes: Nodes, grads: Tensor) -> AdoptedOptimizer:
+        return _InnerOptimizer(self._shards, optimizer, nodes, grads)
+
+    def trained(self) -> list[nn.Parameter]:
+        return [self._shards.sharded[name] for name in self._nodes.layout.names]
+
+    def pull(self) -> None:
         self._shards.pull()
+        super().pull()
+
+    def push(self) -> None:
+        self._shards.push()
+
+    def hand_over_gradients(self, count: float, overflowed: bool) -> tuple[float, bool]:
         self._had_gradients = [each for each in self._shards.sharded.values() if each.grad is not None]
         self._shards.take_gradients()
         # FSDP has averaged the ranks' gradients, so the node has one count, and overflows as a whole.
-        facts = torch.tensor([count, bool(getattr(self, "found_inf", False))], dtype=torch.float64)
-        count, overflows = self._inside.start_sum(facts, control=True).wait().tolist()
-        if overflows:
-            self.found_inf = torch.ones(())
-        super().step(count=count)
-        self._shards.push()
-        return loss
+        facts = torch.tensor([count, overflowed], dtype=torch.float64)
+        total, overflows = self._inside.start_sum(facts, control=True).wait().tolist()
+        return total, bool(overflows)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """A step takes the gradients away, so zeros have to be made."""
-        super().zero_grad(set_to_none)
-        for parameter in () if set_to_none else self._had_gradients:
+    def zero_gradients(self) -> None:
+        for parameter in self._had_gradients:
             parameter.grad = torch.zeros_like(parameter)
 
-    def consensus(self) -> dict[str, Tensor]:
-        means, shards = super().consensus(), self._shards
+    def whole_state(self, mean: nn.Module) -> dict[str, Tensor]:
+        shards = self._shards
+        means = dict(mean.state_dict())
         ranks = Comm(self._inside.size, self._inside, Threads())
-        means |= {name: combined([means[name]], ranks, "evaluation")[0] for name, _ in shards.model.named_buffers()}
-        first_names = {id(each): name for name, each in (*shards.sharded.items(), *shards.model.named_buffers())}
+        means |= {name: combined([means[name]], ranks, "evaluation")[0] for name, _ in self.model.named_buffers()}
+        first_names = {id(each): name for name, each in (*shards.sharded.items(), *self.model.named_buffers())}
         gathered = functools.cache(lambda name: shards.gathered(name, means[name]))
-        state = shards.model.state_dict(keep_vars=True).items()
+        state = self.model.state_dict(keep_vars=True).items()
         return {name: gathered(first_names[id(each)]) if id(each) in first_names else each for name, each in state}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._shards.push()
-
-    def _build(self, names: Collection[str]) -> None:
-        def place() -> None:
-            if not any(self._shards.parts[name].numel() for name in names or trainable(self._model)):
-                raise BadInputError(f"The model is too small to give {self._inside.size} ranks a part each. Use fewer.")
-
-        on_all_ranks(self._inside, place)
-        super()._build(names)
-        self._shards.share_storage()
-
-    def _placement(self, names: Collection[str]) -> Placement:
-        return FullySharded(self._shards.model, names, self._inside)
-
-    def _adopt(self, optimizer: Optimizer, nodes: Nodes, grads: Tensor) -> AdoptedOptimizer:
-        return _InnerOptimizer(self._shards, optimizer, nodes, grads)
-
-    def _trained(self) -> list[nn.Parameter]:
-        return [self._shards.sharded[name] for name in self._nodes.layout.names]
-
-    def _users_model(self) -> nn.Module:
-        return self._shards.model
-
-    def _follow_the_model(self) -> None:
-        self._shards.pull()
-        super()._follow_the_model()
 
 
 def _divided(everyone: Transport, own: list[int]) -> tuple[Transport, Transport]:

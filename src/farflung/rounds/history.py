@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import zlib
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from farflung.network.actions import Action
 from farflung.network.timeline import Moment, Tally
+from farflung.runfolder.actions import ActionLog
 
 
 @dataclasses.dataclass
@@ -22,6 +24,17 @@ class History:
     tokens: int = 0
     elapsed: int = 0
 
+    def write_actions(self, folder: Path, first_weights: str) -> None:
+        """Writes what a replay needs, once the run has taken a step."""
+        if self.moments:
+            log = ActionLog.model_construct(
+                first_weights=first_weights,
+                num_nodes=len(self.node_steps),
+                step=len(self.moments),
+                actions=self.actions,
+            )
+            log.write(folder)
+
     def packed(self) -> Tensor:
         """As bytes, since it may have millions of entries."""
         text = json.dumps(vars(self) | {"tally": vars(self.tally)})
@@ -29,7 +42,9 @@ class History:
 
     @classmethod
     def unpacked(cls, packed: Tensor) -> "History":
-        saved, tally = json.loads(zlib.decompress(packed.cpu().numpy().tobytes())), Tally(0, 0)
+        saved = json.loads(zlib.decompress(packed.cpu().numpy().tobytes()))
+        tally = Tally(0, 0)
         vars(tally).update(saved["tally"])
-        actions, moments = [*map(Action._make, saved["actions"])], [*map(Moment._make, saved["moments"])]
+        actions = [Action(*action) for action in saved["actions"]]
+        moments = [Moment(*moment) for moment in saved["moments"]]
         return cls(**saved | {"tally": tally, "actions": actions, "moments": moments})

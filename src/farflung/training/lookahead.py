@@ -1,4 +1,4 @@
-"""Takes each node through a stretch of local steps back to back, while its weights and state are in the cache.
+"""Takes each node through several local steps back to back, while its weights and state are in the cache.
 
 The result has the same bits as steps that all nodes take together.
 """
@@ -22,7 +22,8 @@ from farflung.strategies.parts.stages import Clip, Step
 from farflung.strategies.pipeline import Pipeline
 
 LOCAL_STAGES = [Clip, Step]
-_MOST_WEIGHTS, _MOST_STEPS = 2**20, 20  # A signal waits for the end of a stretch.
+_MOST_WEIGHTS = 2**20
+_MOST_STEPS = 20  # A signal waits until they are over.
 
 
 class TakenStep(NamedTuple):
@@ -31,13 +32,17 @@ class TakenStep(NamedTuple):
     seconds: float
 
 
-class Stretches:
+class Lookahead:
     """`taken` holds the steps whose local part is done. The other stages and the metrics have yet to run."""
 
     def __init__(self, engine: Engine, pipeline: Pipeline, feed: Feed) -> None:
-        self._engine, self._ctx, self._feed = engine, pipeline.ctx, feed
+        self._engine = engine
+        self._ctx = pipeline.ctx
+        self._feed = feed
         self.taken = collections.deque[TakenStep]()
-        nodes, (self._local, self._others) = engine.nodes, (pipeline.stages[:2], pipeline.stages[2:])
+        self._local = pipeline.stages[: len(LOCAL_STAGES)]
+        self._others = pipeline.stages[len(LOCAL_STAGES) :]
+        nodes = engine.nodes
         self._possible = (
             [type(stage) for stage in self._local] == LOCAL_STAGES
             and feed.is_at_hand
@@ -61,12 +66,15 @@ class Stretches:
             steps.append(step)
             if is_watched(step) or not all(isinstance(each, Stage) and each.rests_at(step) for each in self._others):
                 break
-        if len(steps) > 1 and (executor := self._engine.unchecked_trace(first)) and executor.is_ready():
+        executor = self._engine.unchecked_trace(first) if len(steps) > 1 else None
+        if executor and executor.is_ready():
             self._run(executor, steps, [*map(rates_at, steps)])
 
     @torch.no_grad()
     def _run(self, executor: TracedExecutor, steps: list[int], rates: list[list[float]]) -> None:
-        ctx, clip, began = self._ctx, self._local[0], time.perf_counter()
+        began = time.perf_counter()
+        ctx = self._ctx
+        clip = self._local[0]
         assert isinstance(clip, Clip)
 
         def update(row: int, has_grad: NDArray[np.bool_]) -> Callable[[int], None]:

@@ -1,0 +1,246 @@
+"""An asynchronous run that is acted out: by a queue of simulated events, or by the record of a live server."""
+
+import abc
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from farflung.comm.ledger import Purpose
+from farflung.errors import BadInputError, RunFailedError
+from farflung.network.actions import Action
+from farflung.network.links import Network
+from farflung.network.protocols import Syncer
+from farflung.network.simulation import Simulation
+from farflung.network.timeline import Timeline
+from farflung.nodes.consensus import Consensus
+from farflung.rounds.asynchronous import AsynchronousMembership, settled
+from farflung.rounds.membership import Owner, Turn
+from farflung.runfolder.actions import ACTIONS, read_actions
+from farflung.runfolder.sameness import require_replayable
+from farflung.strategies.parts.updates import Packet
+from farflung.strategies.pipeline import Pipeline
+
+_NEED_THE_LAST_STEP = ("step", "send", "receive", "restart")
+
+
+class ActedMembership(AsynchronousMembership, abc.ABC):
+    """Carries out all nodes' actions, and those of the server, of which each process has a copy.
+
+    A step needs only what its node has when it starts. So steps are put off until one's result is needed, and then all
+    that have started are one turn.
+    """
+
+    def attach(self, pipeline: Pipeline, owner: Owner, max_steps: int | None) -> None:
+        super().attach(pipeline, owner, max_steps)
+        self._uploads: dict[int, list[tuple[int, Packet]]] = collections.defaultdict(list)
+        self._downloads: dict[int, list[list[Tensor]]] = collections.defaultdict(list)
+        self._present = [True] * self._num_nodes
+        self._due: dict[int, int] = {}
+        self._step_of_due = 0
+        self._steps_begun = 0
+        self._final_weights: Tensor | None = None
+
+    @abc.abstractmethod
+    def _actions(self, step: int) -> Iterator[Action]:
+        """Gives all that happens in that step of the run."""
+
+    def turns(self) -> Iterator[Turn]:
+        for action in self._actions(self.step + 1):
+            has_another_rate = action.kind == "step" and action.number != self._step_of_due
+            if has_another_rate or (action.node in self._due and action.kind in _NEED_THE_LAST_STEP):
+                yield from self._catch_up()
+            with torch.no_grad():
+                getattr(self, f"_on_{action.kind}")(action.node, action.number)
+        yield from self._catch_up()
+        self._end_step(self._serving.take_curves())
+
+    def _catch_up(self) -> Iterator[Turn]:
+        if self._due:
+            yield self._turn_of(self._due, self._step_of_due)
+            self._due = {}
+
+    def _on_step(self, node: int, step: int) -> None:
+        self._due[node] = self._steps_begun
+        self._step_of_due = step
+        self._steps_begun += 1
+
+    def _on_send(self, node: int, fragment: int) -> None:
+        packet = self._packet(node, fragment) if node in self._ids else self._learners.empty_packet(fragment)
+        for tensor in packet:
+            self._ctx.comm.copy_from(node, tensor)
+        self._uploads[node].append((fragment, packet))
+
+    def _on_arrive(self, node: int, _: int) -> None:
+        self._serving.arrive(node, *self._uploads[node].pop(0))
+
+    def _on_close(self, _: int, fragment: int) -> None:
+        self._serving.close(fragment)
+
+    def _on_reply(self, node: int, fragment: int) -> None:
+        self._downloads[node].append([self._serving.reply(node, fragment)])
+
+    def _on_receive(self, node: int, fragment: int) -> None:
+        (weights,) = self._downloads[node].pop(0)
+        if node in self._ids:
+            self._learners.receive(self._row_of(node), fragment, weights)
+
+    def _on_leave(self, node: int, _: int) -> None:
+        self._uploads[node] = []
+        self._downloads[node] = []
+        self._present[node] = False
+
+    def _on_admit(self, node: int, _: int) -> None:
+        self._downloads[node].append(self._serving.admit(node))
+
+    def _on_restart(self, node: int, _: int) -> None:
+        fragments = self._downloads[node].pop(0)
+        self._present[node] = True
+        self._ages[node] = 0
+        if node in self._ids:
+            self._restart(node, fragments)
+
+    # The result.
+
+    def load_consensus(self, consensus: Consensus, purpose: Purpose) -> None:
+        if self._due:  # The user's own loop is in mid-step, where each process has come to another action.
+            consensus.load_mean(purpose, self._serving.weights, [dict(self._nodes.modules[0].named_buffers())])
+            return
+        weights = self._result() if self.step == self._max_steps else self._serving.weights
+        counted = self._counted()
+        buffers = [consensus.buffers_of(node) for node in counted] if len(counted) < self._num_nodes else None
+        consensus.load_mean(purpose, weights, buffers, self._present_nodes())
+
+    def _present_nodes(self) -> list[int]:
+        return [node for node in range(self._num_nodes) if self._present[node]]
+
+    def _counted(self) -> list[int]:
+        """The nodes whose buffers count."""
+        return settled({node: self._ages[node] for node in self._present_nodes() or range(self._num_nodes)})
+
+    @torch.no_grad()
+    def _result(self) -> Tensor:
+        """Gives φ with the updates that the server holds, and with the mean of the work that it lacks.
+
+        φ itself stays, so the run can be made longer.
+        """
+        if self._final_weights is None:
+            total = torch.zeros_like(self._serving.weights)
+            for node in filter(self._present.__getitem__, self._ids):
+                total += self._learners.unsent(self._row_of(node), (each for each, _ in self._uploads[node]))
+            unsent = self._ctx.comm.total(total) / max(1, sum(self._present))
+            self._final_weights = self._serving.final_weights() - unsent
+        return self._final_weights
+
+    def finish(self) -> None:
+        self._ctx.findings |= {"node_steps": self.node_steps, **self._serving.findings()}
+        self._warn_of_a_poor_result(max(self._ages[node] for node in self._counted()))
+        protocol = self._protocol()
+        if isinstance(protocol, Syncer):
+            merges = self._ctx.findings["server_steps"] / protocol.fragments
+            if self.step > 2 * protocol.h * (merges + 1):
+                self._owner.warn(
+                    f"Each fragment was merged about {merges:.0f} times in {self.step:,} steps, far less often "
+                    f"than once in {protocol.h:,}. The links or the quorum hold the server back."
+                )
+
+    # State.
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        if self._nodes.placement.total((~self._serving.weights.isfinite()).sum()):
+            self._nodes.require_finite(self.step)
+            raise RunFailedError(f"The server's weights are not finite after step {self.step}. Lower its rate.")
+        yield
+
+    def state_dict(self) -> dict[str, Any]:
+        uploads = {node: [[each, *packet] for each, packet in queue] for node, queue in self._uploads.items() if queue}
+        downloads = {node: queue for node, queue in self._downloads.items() if queue}
+        nodes = {"node_steps": self.node_steps, "present": self._present, "ages": self._ages}
+        return {"asynchronous": nodes | {"uploads": uploads, "downloads": downloads}}
+
+    def load_state_dict(self, shared: Mapping[str, Any], state_of: Callable[[int], Any]) -> None:
+        saved = shared["asynchronous"]
+        self.node_steps = saved["node_steps"]
+        self._steps_begun = sum(self.node_steps)
+        self._present = saved["present"]
+        self._ages = saved["ages"]
+        self._downloads.update(saved["downloads"])
+        for node, queue in saved["uploads"].items():
+            self._uploads[node] = [(fragment, Packet(*tensors)) for fragment, *tensors in queue]
+
+
+class EventQueue(ActedMembership):
+    """Simulated time on a network says when each node steps, fails and returns, and when its messages arrive."""
+
+    timeline: Timeline
+
+    def __init__(self, network: Network, step_seconds: float) -> None:
+        super().__init__()
+        self._network = network
+        self._step_seconds = step_seconds
+
+    def attach(self, pipeline: Pipeline, owner: Owner, max_steps: int | None) -> None:
+        super().attach(pipeline, owner, max_steps)
+        sizes = self._learners.coding.sizes
+        self._simulation = Simulation(self._protocol(), sizes, self._network, self._step_seconds, self._ctx.plan.seed)
+        self.timeline = Timeline(self._num_nodes, self._network.description, self._step_seconds)
+
+    def _actions(self, step: int) -> Iterator[Action]:
+        yield from self._simulation.until(step)
+        self.timeline.moments.append(self._simulation.moment(step))
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"simulation": self._simulation.state_dict()}
+
+    def load_state_dict(self, shared: Mapping[str, Any], state_of: Callable[[int], Any]) -> None:
+        super().load_state_dict(shared, state_of)
+        self._simulation.load_state_dict(shared["simulation"])
+
+
+class RecordedActions(ActedMembership):
+    """The actions come in the order in which they reached the server of a live run."""
+
+    def __init__(self, run: Path) -> None:
+        super().__init__()
+        log = read_actions(run)
+        if not log:
+            raise BadInputError(f"{run} has no {ACTIONS}. Give the folder of node 0's host, or of one that finished.")
+        self._run = run
+        self._log = log
+        self._position = 0
+
+    def attach(self, pipeline: Pipeline, owner: Owner, max_steps: int | None) -> None:
+        super().attach(pipeline, owner, max_steps)
+        self._present = [False] * self._num_nodes
+        require_replayable(self._run, self._log, owner.identity(self._first_weights), self._first_weights)
+        fragments = len(self._learners.coding.fragments)
+        if any(number >= fragments for kind, _, number in self._log.actions if kind != "step"):
+            raise BadInputError(
+                f"{self._run} has more than {fragments} fragments. Give the strategy as it was in that run."
+            )
+
+    def _actions(self, step: int) -> Iterator[Action]:
+        """Steps that were under way when the live run ended belong to its last."""
+        while self._position < len(self._log.actions):
+            action = Action(*self._log.actions[self._position])
+            if action.kind == "step" and self._steps_begun >= step * self._num_nodes and step < self._log.step:
+                return
+            self._position += 1
+            yield action
+
+    def should_load(self, shared: Mapping[str, Any]) -> bool:
+        raise BadInputError(
+            "Each loop of an asynchronous replay saves at another moment of the run. Replay it from its start."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"position": self._position}
+
+    def load_state_dict(self, shared: Mapping[str, Any], state_of: Callable[[int], Any]) -> None:
+        super().load_state_dict(shared, state_of)
+        self._position = shared["position"]

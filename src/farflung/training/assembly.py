@@ -1,0 +1,148 @@
+"""Builds the parts of a `Trainer` from its job."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from farflung._util.threads import Threads
+from farflung.comm.comm import Comm
+from farflung.comm.world import World
+from farflung.data.feed import Feed
+from farflung.engine.engine import Engine
+from farflung.monitoring.callbacks import Diagnosis, Logging, Snapshots, UsersCallback, Validation
+from farflung.monitoring.diagnostics import Diagnostics
+from farflung.monitoring.evaluation import Evaluator
+from farflung.monitoring.metrics import MetricsLog
+from farflung.monitoring.monitors import Monitors, write_row
+from farflung.monitoring.observer import Observer
+from farflung.monitoring.refresh import BufferRefresh
+from farflung.monitoring.traffic import TrafficRecorder
+from farflung.nodes.consensus import Consensus
+from farflung.nodes.modules import replicate
+from farflung.nodes.nodes import Nodes
+from farflung.nodes.optimizers import has_modes
+from farflung.optim.factory import amplifies_rounding
+from farflung.rounds.membership import Membership
+from farflung.strategies.core import Context, Sync
+from farflung.training import engines, refusals
+from farflung.training.checkpointer import Checkpointer
+from farflung.training.first_weights import take_first_weights
+from farflung.training.job import Job
+from farflung.training.length import run_length
+from farflung.training.replica import Replica
+from farflung.training.run_data import RunData
+
+
+def open_data(job: Job, world: World, stored_config: Mapping[str, Any], exits: contextlib.ExitStack) -> RunData:
+    """Opens this process's data, which settles the run's length, and fits the job's strategy to that."""
+    ids = job.layout.nodes_of(world.transport.rank)
+    batcher = world.on_all_ranks(lambda: job.datasets.batcher(world.device, *job.dtypes))
+    cohort = job.cohort if job.sampling else None
+    feed = world.on_all_ranks(lambda: job.datasets.feed(ids, batcher, cohort))
+    exits.callback(feed.close)
+    if feed.shards is None:
+        refusals.refuse({"iterable data", *job.traits})
+    shard_sizes = job.datasets.shard_sizes if job.layout.held else _shard_sizes(job, world, feed)
+    length = run_length(job.options, shard_sizes, stored_config, job.tokens_per_sample, job.sampling)
+    job.fit_to(length)
+    return RunData(batcher, feed, shard_sizes, length)
+
+
+def _shard_sizes(job: Job, world: World, feed: Feed) -> tuple[int, ...] | None:
+    by_process = world.transport.share([len(shard) for shard in feed.shards or []])[:: job.layout.devices]
+    return tuple(size for sizes in by_process for size in sizes) if all(by_process) else None
+
+
+def make_replica(job: Job, world: World, membership: Membership, data: RunData, exits: contextlib.ExitStack) -> Replica:
+    options = job.options
+    rows = membership.rows_for(data.feed.ids)
+    is_parallel = world.device.type == "cpu" and options.fast_paths
+    threads = exits.enter_context(Threads(min(len(rows), world.cores) if is_parallel else 1, world.cores))
+    startup_bytes = take_first_weights(job.model, world.transport) if world.launch else 0
+
+    placement, between_nodes = job.layout.place(job.model, world.transport)
+    comm = Comm(job.num_nodes, between_nodes, threads, placement.total_bytes)
+    if membership.held:
+        comm.regroup(between_nodes, [membership.held])
+    comm.ledger.record("startup", (job.num_nodes - 1) * startup_bytes)
+
+    model = placement.part_of(job.model)
+    if world.device.type != "cpu":
+        model = replicate(model, world.device)
+    nodes = Nodes(model, rows, job.strategy.identical, placement=placement, compiled=options.compile)
+    del model  # On a GPU, that frees its copy before the stages take theirs.
+
+    make_optimizer = job.optimizer.for_names(nodes.layout.names) if job.optimizer else None
+    ctx = Context(nodes, comm, threads, data.length.for_stages(options, data.shard_sizes), make_optimizer)
+    return Replica(job.strategy, ctx, membership)
+
+
+def make_refresh(job: Job, replica: Replica, data: RunData) -> BufferRefresh:
+    membership = replica.membership
+    return BufferRefresh(
+        job.options,
+        replica.nodes.modules[0],
+        data.feed,
+        data.batcher,
+        engines.loss_on_device(job.options, replica.nodes),
+        replica.observers_comm,
+        job.sampling,
+        statistics_fit=_nodes_run_the_consensus(job, replica),
+        steps_done=lambda: membership.step,
+    )
+
+
+def _nodes_run_the_consensus(job: Job, replica: Replica) -> bool:
+    """Whether their forward passes have the consensus weights, but for the optimizer's last small steps."""
+    if job.is_asynchronous or (job.optimizer and has_modes(replica.ctx.optimizers.first)):
+        return False
+    has_outer_step = any(isinstance(stage, Sync) and stage.has_outer_step for stage in replica.pipeline.stages)
+    return job.strategy.identical or (job.num_nodes == 1 and not has_outer_step)
+
+
+def make_engine(job: Job, replica: Replica, data: RunData) -> Engine:
+    nodes = replica.nodes
+    paths = engines.allowed_paths(job.options, nodes.params.device)
+    if job.optimizer and nodes.identical and amplifies_rounding(replica.ctx.optimizers.first):
+        paths -= {"batched", "traced"}  # Which nodes take these, and so how they round, depends on the layout.
+    return engines.make_engine(job.options, nodes, replica.ctx.threads, data.batcher, paths)
+
+
+def make_monitors(
+    job: Job,
+    world: World,
+    observer: Observer,
+    replica: Replica,
+    consensus: Consensus,
+    engine: Engine,
+    data: RunData,
+    checkpointer: Checkpointer,
+) -> Monitors:
+    options = job.options
+    nodes = replica.nodes
+    comm = replica.observers_comm
+    folder = checkpointer.folder
+    membership = replica.membership
+    load_consensus = functools.partial(replica.consensus, consensus)
+    loss = engines.loss_on_device(options, nodes)
+    evaluator = Evaluator(
+        options, consensus, load_consensus, engine, replica.ctx.threads, comm, world, loss, data.batcher
+    )
+    traffic = TrafficRecorder(job.pricing, replica.comm.ledger, nodes, folder, options.seed)
+    write = functools.partial(write_row, folder, traffic, observer)
+    metrics = MetricsLog(options, nodes, comm, replica.comm.ledger, world, write, lambda: membership.tokens)
+
+    monitors = Monitors(world, observer, evaluator, metrics, traffic)
+    if options.snapshot_interval and folder:
+        monitors.callbacks.append(Snapshots(options.snapshot_interval, load_consensus, folder, checkpointer.frozen))
+    if job.datasets.val:
+        monitors.validation = Validation(evaluator, job.datasets.val, data.length.evaluates_at, options)
+        monitors.callbacks.append(monitors.validation)
+    if options.diagnostics_interval:
+        diagnostics = Diagnostics(nodes, comm, options.diagnostics_per_layer)
+        monitors.callbacks.append(Diagnosis(options.diagnostics_interval, diagnostics, nodes))
+    monitors.callbacks.append(Logging(options.log_interval, metrics))
+    if observer.wants_steps:
+        monitors.callbacks.append(UsersCallback(observer, nodes))
+    return monitors

@@ -1,0 +1,122 @@
+"""A run's hold on its folder: the checkpoint that it goes on from, and those that it writes."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from farflung.comm.world import World
+from farflung.monitoring.observer import Observer
+from farflung.nodes.modules import frozen
+from farflung.runfolder import saving
+from farflung.runfolder.checkpoint import checkpoints_in
+from farflung.runfolder.checksums import checksum
+from farflung.runfolder.claim import Claim, claim
+from farflung.runfolder.frozen import FrozenWeights
+from farflung.runfolder.identity import RunIdentity
+from farflung.runfolder.sameness import require_same_config
+from farflung.training import identities, resuming
+from farflung.training.job import Job
+from farflung.training.replica import Replica
+from farflung.training.run_data import RunData
+
+_WEIGHT_BYTES_PER_FILE = 64 << 20  # Bounds what a save stages at once when the nodes are on a GPU.
+_MODEL_TENSORS_PER_FILE = 20_000  # Each comes with its state, and a safetensors header holds about 700,000.
+
+
+class Checkpointer:
+    """Without a run folder, it does nothing.
+
+    Attributes:
+        stored_config: the settings of the run that the folder holds, if this one goes on with it.
+        resumes: the run goes on with what the folder holds, which may be nothing yet.
+    """
+
+    def __init__(self, job: Job, world: World, observer: Observer, exits: contextlib.ExitStack) -> None:
+        options = job.options
+        self._job = job
+        self._world = world
+        self._observer = observer
+        self._claim = exits.enter_context(claim(options.out, world, options.resume)) if options.out else Claim()
+        self._identity = RunIdentity()
+        self.folder = self._claim.folder
+        self.stored_config = resuming.stored_config(self._claim, world)
+        self.resumes = self._claim.continuing or options.resume
+        self.frozen = FrozenWeights(frozen(job.model).keys(), job.stores_frozen)
+
+    def find_state(self, settings: dict[str, Any], data: RunData, replica: Replica) -> Mapping[str, Any] | None:
+        """Gives the state to go on from, if there is any. Refuses a folder that holds another run."""
+        job = self._job
+        world = self._world
+        folder = self.folder
+        if not folder:
+            return None
+        self._identity = identities.for_checkpoints(job, settings, data.feed.shards or (), data.shard_sizes, world)
+        if not self.resumes:
+            return None
+        if self.stored_config:
+            world.on_all_ranks(
+                lambda: require_same_config(folder.path, self.stored_config, self._identity, job.strategy)
+            )
+        for correction in world.on_all_ranks(folder.corrections):
+            self._observer.warn(correction)
+        # An earlier attempt of the same torchrun has gone back to from_step already, and its work since then counts.
+        from_step = None if self._claim.restarted else job.options.from_step
+        found = resuming.find_checkpoint(
+            folder,
+            world,
+            replica.ids,
+            from_step,
+            data.length.max_steps,
+            self._identity,
+            job.strategy,
+            lambda: checksum(frozen(job.model)),
+            self._observer,
+        )
+        if not found:
+            return None
+        self.frozen.take_up(found)
+        return resuming.state_in(found, replica.ids, world.device, replica.pipeline)
+
+    def go_on_from(self, step: int) -> None:
+        """Sets aside what the folder has of later steps."""
+        folder = self.folder
+        if folder and self.resumes:
+            self._world.on_all_ranks(lambda: folder.rewind(step))
+        self._claim.sign(self._world)
+
+    def write_config(self, settings: dict[str, Any]) -> None:
+        folder = self.folder
+        if folder:
+            self._world.on_all_ranks(lambda: folder.write_config(settings))
+            folder.write_partition(self._job.datasets.class_counts)
+
+    def lacks(self, step: int) -> bool:
+        """Whether a checkpoint of that step would save work."""
+        return bool(self.folder and step and step not in checkpoints_in(self.folder.checkpoints))
+
+    def save(self, state: Mapping[str, Any], replica: Replica, max_steps: int, best_step: int | None) -> None:
+        """Writes a checkpoint, and removes those that are no longer to be kept."""
+        assert self.folder
+        options = self._job.options
+        if self.folder.writer:
+            replica.membership.write_record(self.folder.path)
+        record = {"step": replica.steps_done, **self._identity.record()}
+        inside = replica.nodes.placement.inside
+        saving.save(state, self.folder, self._world, inside, _nodes_by_file(replica), record, self.frozen)
+        # Beside adapters alone, the older checkpoints would be most of the finished folder.
+        is_slim = replica.steps_done == max_steps and not self._job.stores_frozen
+        keep = vars(options).get("keep_checkpoints", 1 if is_slim else options.keep_checkpoints)
+        saving.prune(self.folder, keep, pinned={best_step, *(options.checkpoint_steps or ())})
+
+    def release(self, steps_done: int) -> None:
+        """Frees the folder of a new run that has failed before its first step."""
+        if self.folder and steps_done == 0 and not self._claim.continuing:
+            self.folder.abandon()
+
+
+def _nodes_by_file(replica: Replica) -> list[range]:
+    nodes = replica.nodes
+    weight_bytes = nodes.placement.whole_layout.size * nodes.layout.dtype.itemsize
+    tensors = len(nodes.modules[0].state_dict())
+    per_file = max(1, min(_WEIGHT_BYTES_PER_FILE // weight_bytes, _MODEL_TENSORS_PER_FILE // tensors))
+    return [replica.ids[start : start + per_file] for start in range(0, len(replica.ids), per_file)]

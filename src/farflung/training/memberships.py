@@ -1,0 +1,32 @@
+"""The membership that a run's options ask for."""
+
+from collections.abc import Callable
+
+from farflung.comm.live.host import Host
+from farflung.config.options import Options
+from farflung.network.descriptions import Pricing
+from farflung.network.simulation import DEFAULT_STEP_SECONDS
+from farflung.rounds.event_queue import EventQueue, RecordedActions
+from farflung.rounds.live import Live
+from farflung.rounds.live_asynchronous import LiveAsynchronous
+from farflung.rounds.membership import Membership
+from farflung.rounds.recorded import Recorded
+from farflung.rounds.sampled import Sampled, sampling_of
+from farflung.strategies.asynchronous import AsyncStrategy
+from farflung.strategies.core import Strategy
+from farflung.training.process_layout import held_nodes
+
+
+def membership_for(options: Options, strategy: Strategy, num_nodes: int, say: Callable[[str], None]) -> Membership:
+    """Gives a new membership. Call its `leave` when the run ends. `say` gets the news of a live run."""
+    is_asynchronous = isinstance(strategy, AsyncStrategy)
+    if options.join:
+        host = Host(options.join, options.bind, held_nodes(options.nodes, num_nodes), options.timeout, say)
+        return LiveAsynchronous(host) if is_asynchronous else Live(host)
+    if options.replay:
+        return RecordedActions(options.replay) if is_asynchronous else Recorded(options.replay)
+    if is_asynchronous:
+        pricing = Pricing.of(vars(options))
+        return EventQueue(pricing.links(num_nodes), pricing.step_seconds() or DEFAULT_STEP_SECONDS)
+    sampling = sampling_of(strategy, num_nodes)
+    return Sampled(sampling.size) if sampling else Membership()

@@ -1,0 +1,133 @@
+"""What cannot go together in one run, and why. The matrix in the docs is made from this table.
+
+A run has traits, which follow from its options and from what its stages declare. `refuse` looks up each pair of them.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from torch.optim import Optimizer
+
+from farflung.config.options import Options
+from farflung.errors import BadInputError
+from farflung.network.descriptions import PRICING_OPTIONS
+from farflung.nodes.optimizers import has_modes
+from farflung.rounds.sampled import sampling_of
+from farflung.strategies.asynchronous import AsyncStrategy
+from farflung.strategies.catalog import describe_strategy, needs_all_nodes, survives_outages
+from farflung.strategies.core import Strategy
+from farflung.training.devices import device_kind
+
+
+class Trait(NamedTuple):
+    """How a message names a trait, and how a run gets rid of it."""
+
+    title: str
+    remedy: str
+
+
+TRAITS = {
+    # Ways to run.
+    "processes": Trait("several processes", "leave out processes, backend and torchrun"),
+    "devices": Trait("several devices per node", "use one device per node"),
+    "sharded weights": Trait("sharded weights", "keep the weights whole"),
+    "xla": Trait("XLA", "choose another device"),
+    "live": Trait("a live run", "leave out join"),
+    "replay": Trait("a replay", "leave out replay"),
+    "wrap": Trait("wrap", "use farflung.train"),
+    "wrap under torchrun": Trait("wrap without join", "join a live run"),
+    # Features.
+    "all nodes": Trait("the strategy {strategy}", "use fedavg, qsr, noloco, the DiLoCo family or an asynchronous one"),
+    "no outages": Trait("the strategy {strategy}", "use fedavg, qsr, noloco, gossip or the DiLoCo family"),
+    "asynchronous": Trait("an asynchronous strategy", "choose a strategy in lock step"),
+    "eager": Trait("strategy.eager", "leave out strategy.eager"),
+    "sampled clients": Trait("strategy.participation", "leave out strategy.participation"),
+    "outages": Trait("simulated outages", "leave out outages and outage_probability"),
+    "simulated time": Trait("a simulated network", f"leave out {', '.join(PRICING_OPTIONS)}"),
+    "compile": Trait("compile", "leave out compile"),
+    "optimizer with modes": Trait("an optimizer with other weights for evaluation", "choose another optimizer"),
+    "iterable data": Trait("iterable data", "give data that can be indexed"),
+    "thawing": Trait("thawing a parameter", "thaw it before wrap"),
+}
+
+_REAL_OUTAGES = "there the outages are real"
+_REAL_PACE = "real hosts set the pace, so the network would have no effect"
+_NEEDS_A_ROUND = "it communicates outside the rounds of a Sync, so it cannot go on while hosts come and go"
+_ONE_ANCHOR = "a node that missed one eager mean would keep another anchor for ever"
+_PRESENT_TAKE_PART = "there the hosts that are present take part"
+_ALL_MUST_THAW = "a node that is away at that step would keep shorter rows than the others"
+
+REFUSED: dict[tuple[str, ...], str] = {
+    ("eager", "live"): _ONE_ANCHOR,
+    ("eager", "replay"): _ONE_ANCHOR,
+    ("eager", "outages"): _ONE_ANCHOR,
+    ("all nodes", "live"): _NEEDS_A_ROUND,
+    ("all nodes", "replay"): _NEEDS_A_ROUND,
+    ("no outages", "outages"): "its rule needs a message from every node",
+    ("sampled clients", "live"): _PRESENT_TAKE_PART,
+    ("sampled clients", "replay"): _PRESENT_TAKE_PART,
+    ("outages", "live"): _REAL_OUTAGES,
+    ("outages", "replay"): _REAL_OUTAGES,
+    ("outages", "asynchronous"): "there are no common rounds to miss; put failures in the network file",
+    ("simulated time", "asynchronous", "live"): _REAL_PACE,
+    ("simulated time", "asynchronous", "replay"): _REAL_PACE,
+    ("iterable data", "asynchronous", "live"): "a node that rejoins must find its place in the data",
+    ("optimizer with modes", "asynchronous"): "the server would get only the weights for training",
+    ("asynchronous", "wrap under torchrun"): "torch's collectives make every process wait for the others",
+    ("thawing", "live"): _ALL_MUST_THAW,
+    ("thawing", "replay"): _ALL_MUST_THAW,
+    ("thawing", "sampled clients"): _ALL_MUST_THAW,
+    ("processes", "live"): "a live host is one process; for several GPUs, start one host for each",
+    ("devices", "live"): "a live host is one process; for several GPUs, start one host for each",
+    ("sharded weights", "live"): "a live host is one process",
+    ("processes", "xla"): "XLA's partitioner drives all devices from one process",
+    ("compile", "xla"): "XLA compiles every step by itself",
+    ("compile", "devices"): "torch.compile cannot trace a sharded node",
+    ("live", "xla"): "XLA's tensors are lazy, and a host's threads would compute them in any order",
+    ("wrap", "xla"): "XLA cannot make the model's own parameters views of a row",
+}
+
+
+def traits_of(options: Options, strategy: Strategy, optimizer: Optimizer | None = None) -> set[str]:
+    """Gives the traits that follow from these. Whoever knows of others adds them."""
+    is_asynchronous = isinstance(strategy, AsyncStrategy)
+    holds = {
+        "processes": (options.processes or 1) > 1 or options.backend,
+        "devices": options.devices_per_node > 1,
+        "xla": device_kind(options.device) == "xla",
+        "live": options.join,
+        "replay": options.replay,
+        "all nodes": needs_all_nodes(strategy),
+        "no outages": not (is_asynchronous or survives_outages(strategy)),
+        "asynchronous": is_asynchronous,
+        "eager": any(getattr(stage, "eager", False) for stage in strategy.stages()),
+        "sampled clients": sampling_of(strategy),
+        "outages": options.outages or options.outage_probability,
+        "simulated time": any(getattr(options, name) is not None for name in PRICING_OPTIONS),
+        "compile": options.compile,
+        "optimizer with modes": optimizer and has_modes(optimizer),
+    }
+    return {trait for trait, is_there in holds.items() if is_there}
+
+
+def refused_among(traits: Collection[str]) -> tuple[str, ...] | None:
+    """Gives the first entry of the table whose traits are all among these."""
+    return next((entry for entry in REFUSED if all(trait in traits for trait in entry)), None)
+
+
+def refuse(traits: Collection[str], strategy: Strategy | None = None) -> None:
+    """Raises if the table has an entry for these traits."""
+    entry = refused_among(traits)
+    if entry is None:
+        return
+    first, *others = (TRAITS[trait] for trait in entry)
+    name = describe_strategy(strategy)["name"] if strategy else ""
+    message = (
+        f"{first.title.format(strategy=name)} cannot be combined with {' in '.join(each.title for each in others)}: "
+        f"{REFUSED[entry]}. {_capitalized(first.remedy)}, or {others[-1].remedy}."
+    )
+    raise BadInputError(message if message.startswith(("strategy.", "compile", "wrap")) else _capitalized(message))
+
+
+def _capitalized(text: str) -> str:
+    return text[0].upper() + text[1:]

@@ -1,0 +1,17 @@
+"""A process's data, once it is open."""
+
+import dataclasses
+
+from farflung.data.batching import Batcher
+from farflung.data.feed import Feed
+from farflung.training.length import RunLength
+
+
+@dataclasses.dataclass(frozen=True)
+class RunData:
+    """`shard_sizes` are those of all nodes, where they are known, and `length` follows from them."""
+
+    batcher: Batcher
+    feed: Feed
+    shard_sizes: tuple[int, ...] | None
+    length: RunLength
