@@ -20,7 +20,7 @@ JOIN = "train --model mlp --join 127.0.0.1:1"
         (f"{JOIN} --nodes 0 --strategy.eager true", "Leave out strategy.eager"),
         (f"{JOIN} --nodes 0 --strategy.participation 0.5", "Leave out strategy.participation"),
         (f"{JOIN} --nodes 0 --outage-probability 0.1", "the outages are real"),
-        (f"{JOIN} --nodes 0,1 --processes 2", "one process"),
+        (f"{JOIN} --nodes 0,1 --processes 2", "one process for each device"),
         (f"{JOIN} --nodes 0,2", "consecutive"),
         (f"{JOIN} --nodes 4", "Raise num_nodes"),
         (f"{JOIN} --nodes 0 --bind 0.0.0.0:5", "the address that other hosts call"),

@@ -14,6 +14,7 @@ import resuming
 import torch
 from helpers import assert_same, cross_entropy, points, read_metrics, read_summary
 from live_runs import TOKEN, Cluster, at_point, namespaces, until
+from own_syncs import TwoSyncs
 from safetensors.torch import load_file
 
 import farflung
@@ -34,6 +35,7 @@ STRATEGIES = {
     "median": farflung.DiLoCo(h=3, aggregate="median", outer_optimizer="adam"),
     "sparseloco": farflung.SparseLoCo(h=3, density=0.3),
     "muloco": farflung.MuLoCo(h=3),
+    "own": TwoSyncs(),
 }
 run = functools.partial(resuming.run, val_data=points(8), max_steps=31, log_interval=4)
 
@@ -111,6 +113,7 @@ def test_without_faults_every_strategy_equals_the_simulator(cluster):
         ("streaming", "mid-collective"),
         ("noloco", "before connecting"),
         ("sparseloco", "after the vote"),
+        ("own", "before the vote"),
     ],
 )
 def test_a_host_is_killed_and_returns_with_an_empty_disk(cluster, name, point):
@@ -318,3 +321,23 @@ def test_wrap_joins_late(cluster):
     firsts, fresh, weights = zip(*(host.outcome() for host in hosts), strict=True)
     assert (firsts, fresh) == ((0, 0, 6), (True,) * 3)
     assert_same(list(weights), [weights[0]] * 3, 0)
+
+
+@pytest.mark.parametrize("rounds_done", [0, 1])
+def test_a_host_that_saved_in_mid_step_goes_on_from_there(cluster, rounds_done):
+    """The stages after the first round of step 6 need its gradients, and those before the second must not repeat."""
+    coordinator_id = cluster.coordinator(QUICK).pid
+    votes = []
+
+    def lose_the_coordinator():
+        votes.append(None)
+        if len(votes) > rounds_done:
+            os.kill(coordinator_id, signal.SIGKILL)
+
+    options = {"strategy": TwoSyncs(), "nodes": [0, 1, 2, 3]}
+    stopped = start(cluster, 0, fault=("before the vote", 5, lose_the_coordinator), timeout=1, **options)
+    assert "Gave up" in str(stopped.outcome())
+    assert resuming.kept(cluster.folder / "host0")[-1] == 6
+    cluster.coordinator(QUICK)
+    result = start(cluster, 0, **options).outcome()
+    assert_same(result.model.state_dict(), run(strategy=TwoSyncs()).model.state_dict(), 1e-12)

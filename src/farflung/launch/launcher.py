@@ -86,7 +86,7 @@ def run_here(job: Job, transport: Transport, observer: Observer, launch: Launch 
             transport.open(backend, device)
         with contextlib.ExitStack() as exits:
             world = World(transport, device, torch.get_num_threads(), launch)
-            membership = membership_for(job.options, job.strategy, job.num_nodes, observer.warn)
+            membership = membership_for(job.options, job.strategy, job.num_nodes, transport.rank, observer.warn)
             exits.callback(membership.leave)
             outcome = Trainer(job, world, membership, observer, exits).run()
         if isinstance(transport, DistributedTransport):

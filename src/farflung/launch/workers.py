@@ -7,6 +7,7 @@ it needs no `__main__` guard, and lambdas and classes from a notebook work.
 import contextlib
 import signal
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -24,11 +25,13 @@ from farflung.training.job import Job
 from farflung.training.results import Outcome
 
 _SECONDS_TO_FIND_THE_CAUSE = 3.0
+_SENDING = threading.Lock()  # The news of a live run come from another thread.
 
 
 def send(connection: Connection, *message: Any) -> None:
     # Not Connection.send, whose pickler would put tensors in shared memory.
-    connection.send_bytes(cloudpickle.dumps(message))
+    with _SENDING:
+        connection.send_bytes(cloudpickle.dumps(message))
 
 
 def receive(connection: Connection) -> Any:

@@ -26,6 +26,10 @@ class Placement:
         """The model with only the weights that this device holds."""
         return model
 
+    def towards_other_nodes(self, between: Transport) -> Transport:
+        """Gives the transport for the stages, from one that joins this device to the same one of the other nodes."""
+        return between
+
     def computing(self, module: nn.Module) -> contextlib.AbstractContextManager[None]:
         """Inside it, forward and backward passes of such a part act as those of the whole model."""
         return contextlib.nullcontext()

@@ -1,6 +1,7 @@
 """What every host of a live run does while it waits for the others."""
 
 from collections.abc import Hashable
+from typing import NoReturn
 
 from farflung.errors import Interrupted
 from farflung.rounds.membership import Owner
@@ -19,7 +20,6 @@ class Waiting:
             self._saved = step, version
             self._owner.warn(f"Saved the state of step {step:,}.")
 
-    def stop_if_interrupted(self, step: int, version: Hashable = None) -> None:
-        if self._owner.is_interrupted():
-            self.save(step, version)
-            raise Interrupted(f"Stopped after step {step}. The same command joins the run again, with the same --out.")
+    def stop(self, step: int, version: Hashable = None) -> NoReturn:
+        self.save(step, version)
+        raise Interrupted(f"Stopped after step {step}. The same command joins the run again, with the same --out.")

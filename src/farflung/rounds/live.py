@@ -4,7 +4,7 @@ import contextlib
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -15,12 +15,14 @@ from farflung.comm.live.link import Link
 from farflung.comm.live.links import Links
 from farflung.comm.live.messages import OPENING, UNTRAINED, Attempt, Position, Seat, Version
 from farflung.comm.transport import LocalTransport
+from farflung.comm.world import on_all_ranks
 from farflung.errors import BadInputError, PeerLostError, RunFailedError
 from farflung.nodes.modules import tensors_of
 from farflung.rounds.changing import ChangingMembership
 from farflung.rounds.hosting import Waiting
 from farflung.rounds.membership import Owner, Turn
 from farflung.rounds.trees import most_bytes_for, receive_tree, send_tree
+from farflung.runfolder.checksums import plain_checksum
 from farflung.runfolder.identity import Scope
 from farflung.runfolder.members import MemberLog
 from farflung.strategies.core.context import Message
@@ -59,6 +61,8 @@ class Live(ChangingMembership):
     def attach(self, pipeline: Pipeline, owner: Owner, max_steps: int | None) -> None:
         super().attach(pipeline, owner, max_steps)
         self._ctx.comm.regroup(self._alone, [self._host.seat.nodes])
+        self._devices = self._nodes.placement.inside
+        self._host.unite(self._devices)
         self._waiting = Waiting(owner)
         module = self._nodes.modules[0]
         self._most_bytes = most_bytes_for(tensors_of(module))
@@ -77,6 +81,9 @@ class Live(ChangingMembership):
         if self.step == self._max_steps and self.result:
             return False
         facts = self._owner.identity(self.log.first_weights).compared(Scope.LIVE)
+        shapes = self._devices.share(plain_checksum([list(shape) for shape in self._nodes.layout.shapes]))
+        facts["the number of devices per node"] = self._devices.size
+        facts["the checksum of how they divide the weights"] = plain_checksum(shapes)
         self._host.enter(self.version, self._ctx.num_nodes, facts)
         with self._healing():
             self._meet(OPENING if self.version.position == UNTRAINED else None, lambda members: None)
@@ -127,7 +134,7 @@ class Live(ChangingMembership):
 
     def _meet(self, due: Position | None, prepare: Callable[[list[int]], Message]) -> Message | None:
         """Gives what `prepare` gave in the attempt that counts. Raises `_Joined` if the others went on without it."""
-        self._require_finite()  # This host then drops out, and has spoilt nothing.
+        on_all_ranks(self._devices, self._require_finite)  # This host then drops out, and has spoilt nothing.
         ledger = self._ctx.comm.ledger
         self._ledger_before = dict(ledger.totals), list(ledger.events)
         self._prepare: Callable[[list[int]], Any] | None = prepare
@@ -146,14 +153,17 @@ class Live(ChangingMembership):
     def attempt(self, attempt: Attempt, links: Links) -> None:
         assert self._prepare
         comm = self._ctx.comm
-        group = Group(links, attempt.members, self._host.seat)
-        comm.regroup(group, [seat.nodes for seat in attempt.members])
+        group = Group(links, attempt.members, self._host.seat, carry_on=self._devices.size > 1)
+        comm.regroup(self._nodes.placement.towards_other_nodes(group), [seat.nodes for seat in attempt.members])
         try:
             self._prepared = self._prepare(_nodes_of(attempt.members))
         finally:
             comm.regroup(self._alone, [self._host.seat.nodes])
         # Since each waits for this word from every other, nobody votes while a member still computes.
         self._tokens_of_round = sum(group.share(int(self._own_tokens)))
+        failure = next(filter(None, self._devices.share(group.failure)), None)
+        if failure:
+            raise PeerLostError(failure)
 
     def discard(self) -> None:
         ledger = self._ctx.comm.ledger
@@ -165,8 +175,11 @@ class Live(ChangingMembership):
     def stalled(self) -> None:
         self._waiting.save(self.step, self.version)
 
-    def check_stop(self) -> None:
-        self._waiting.stop_if_interrupted(self.step, self.version)
+    def is_interrupted(self) -> bool:
+        return self._owner.is_interrupted()
+
+    def stop(self) -> NoReturn:
+        self._waiting.stop(self.step, self.version)
 
     def _commit(self, agreed: Agreed) -> Any:
         attempt = agreed.attempt
@@ -201,15 +214,19 @@ class Live(ChangingMembership):
                 link.receive(0)
 
     def _try_to_join(self, agreed: Agreed) -> None:
+        """Raises `_Joined`, unless a part of the state did not arrive."""
         donor = agreed.attempt.members[0]
+        failure = None
         with contextlib.closing(agreed.healing_links[0]) as link:
             try:
                 state = receive_tree(link, self._most_bytes, self._ctx.params.device)
             except PeerLostError as error:
-                self._host.say(f"The state of the {donor} did not arrive, since {error}.")
-                self._host.post(healing=None)
-                return
-        raise _Joined(state, donor)
+                failure = str(error)
+        failure = next(filter(None, self._devices.share(failure)), None)
+        if not failure:
+            raise _Joined(state, donor)
+        self._host.say(f"The state of the {donor} did not arrive, since {failure}.")
+        self._host.post(healing=None)
 
     def _take_over(self, state: dict[str, Any], donor: Seat) -> None:
         before = self.step

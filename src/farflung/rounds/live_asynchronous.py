@@ -331,7 +331,8 @@ class LiveAsynchronous(AsynchronousMembership):
             self._alone.seconds_waited += idle / 1e9
 
     def _check(self) -> None:
-        self._waiting.stop_if_interrupted(self.step)
+        if self._owner.is_interrupted():
+            self._waiting.stop(self.step)
         if self._server and self._server.failure:
             raise self._server.failure
 

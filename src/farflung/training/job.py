@@ -55,7 +55,7 @@ class Job:
         self.started = started
         self._strategy_as_given = make_strategy(options.strategy)
         self.traits = refusals.traits_of(options, self._strategy_as_given.for_run(None, 2))
-        if launch and (launch.size > 1 or options.join):
+        if launch and launch.size > 1:
             self.traits.add("processes")
         refusals.refuse(self.traits, self._strategy_as_given)
         self.layout = choose_layout(options, launch)

@@ -17,11 +17,13 @@ from farflung.strategies.core import Strategy
 from farflung.training.process_layout import held_nodes
 
 
-def membership_for(options: Options, strategy: Strategy, num_nodes: int, say: Callable[[str], None]) -> Membership:
-    """Gives a new membership. Call its `leave` when the run ends. `say` gets the news of a live run."""
+def membership_for(
+    options: Options, strategy: Strategy, num_nodes: int, rank: int, say: Callable[[str], None]
+) -> Membership:
+    """Gives the process of that rank a new membership. Call its `leave` when the run ends. `say` gets live news."""
     is_asynchronous = isinstance(strategy, AsyncStrategy)
     if options.join:
-        host = Host(options.join, options.bind, held_nodes(options.nodes, num_nodes), options.timeout, say)
+        host = Host(options.join, options.bind, held_nodes(options.nodes, num_nodes), options.timeout, say, rank)
         return LiveAsynchronous(host) if is_asynchronous else Live(host)
     if options.replay:
         return RecordedActions(options.replay) if is_asynchronous else Recorded(options.replay)

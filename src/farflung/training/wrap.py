@@ -113,7 +113,7 @@ def wrap(
     if options.out:
         make_folder(options.out)
     loop = OwnLoop(num_nodes, max_steps, traits, identity, options.out, serves=is_asynchronous and node == 0)
-    membership = membership_for(options, strategy, num_nodes, say)
+    membership = membership_for(options, strategy, num_nodes, transport.rank, say)
     try:
         wrapped = StrategyOptimizer(adopted, optimizer, as_given, plan, membership, loop)
     except BaseException:

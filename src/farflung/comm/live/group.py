@@ -1,7 +1,8 @@
 """The transport between an attempt's members. Each call has finished when it returns, so that all can vote on it."""
 
+import contextlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -11,16 +12,27 @@ from torch import Tensor
 from farflung.comm.live.links import Links
 from farflung.comm.live.messages import Seat
 from farflung.comm.transport import Pending, Transport, Value, bytes_of, finished, swap_packed
+from farflung.errors import PeerLostError
 
 _MOST_SHARED_BYTES = 1 << 20
 _SMALL = 4096  # Up to so many bytes, a second round trip costs more than sending everything to everyone.
 
 
 class Group(Transport):
+    """A lost peer raises a `PeerLostError`, unless the group is to `carry_on`.
+
+    The processes of one host also talk to each other between its calls, so none of them can stop alone. They carry on
+    with zeros for what they did not get, and compare their `failure` at the end.
+    """
+
     name = "live"
 
-    def __init__(self, links: Links, members: Sequence[Seat], own: Seat) -> None:
-        self.rank, self.size, self._links = members.index(own), len(members), links
+    def __init__(self, links: Links, members: Sequence[Seat], own: Seat, carry_on: bool) -> None:
+        self.rank = members.index(own)
+        self.size = len(members)
+        self.failure: str | None = None
+        self._links = links
+        self._carries_on = carry_on
         self._peers = {rank: links[seat] for rank, seat in enumerate(members) if seat != own}
 
     def start_sum(self, tensor: Tensor, control: bool = False) -> Pending[Tensor]:
@@ -47,6 +59,33 @@ class Group(Transport):
         return finished(work(self))
 
     def swap(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
+        if not self.failure:
+            with self._noting_failure():
+                self._swap(outgoing, incoming)
+        if self.failure:
+            for tensor in incoming.values():
+                tensor.zero_()
+
+    def share(self, value: Any) -> list[Any]:
+        theirs = {}
+        if not self.failure:
+            with self._noting_failure():
+                for link in self._peers.values():
+                    link.send(memoryview(json.dumps(value).encode()))
+                theirs = {rank: json.loads(link.receive(_MOST_SHARED_BYTES)) for rank, link in self._peers.items()}
+        return [theirs.get(rank, value) for rank in range(self.size)]
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except PeerLostError as error:
+            if not self._carries_on:
+                raise
+            self.failure = str(error)
+            self._links.close()
+
+    def _swap(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
         copies = {id(tensor): tensor for tensor in outgoing.values()}
         copies = {key: tensor.to("cpu", copy=True) for key, tensor in copies.items()}  # They leave in the background.
         for rank, tensor in outgoing.items():
@@ -65,12 +104,6 @@ class Group(Transport):
                 raise
         for rank, tensor in incoming.items():
             tensor.copy_(arriving[rank])
-
-    def share(self, value: Any) -> list[Any]:
-        for link in self._peers.values():
-            link.send(memoryview(json.dumps(value).encode()))
-        theirs = {rank: json.loads(link.receive(_MOST_SHARED_BYTES)) for rank, link in self._peers.items()}
-        return [theirs.get(rank, value) for rank in range(self.size)]
 
 
 def buffer_of(tensor: Tensor) -> memoryview:

@@ -21,10 +21,11 @@ class Handshake:
     key: Key
     purpose: str
     silence: float
+    rank: int = 0
 
     def call(self, seat: Seat) -> Link | None:
         try:
-            link = Link(socket.create_connection(seat.address, self.silence), self.silence)
+            link = Link(socket.create_connection(seat.address_of(self.rank), self.silence), self.silence)
         except OSError:
             return None
         with contextlib.suppress(PeerLostError):

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 
 from farflung.comm.live.handshake import Handshake
-from farflung.comm.live.key import Key
 from farflung.comm.live.link import Link
 from farflung.comm.live.messages import Attempt, Seat
 
@@ -18,11 +17,15 @@ _POLL = 0.02
 class Links:
     """A host calls those after it in the attempt, and is called by those before it."""
 
-    def __init__(self, attempt: Attempt, own: Seat, key: Key, silence: float) -> None:
-        self._attempt, self._own, self._silence = attempt, own, silence
-        self._handshake = Handshake(own, key, attempt.result.id, silence)
+    def __init__(self, attempt: Attempt, handshake: Handshake) -> None:
+        self._attempt = attempt
+        self._handshake = handshake
+        self._own = handshake.own
+        self._silence = handshake.silence
         self._links: dict[str, Link] = {}
-        self._lock, self._open, self._progress = threading.Lock(), True, socket.socketpair()
+        self._lock = threading.Lock()
+        self._open = True
+        self._progress = socket.socketpair()
 
     def __getitem__(self, seat: Seat) -> Link:
         return self._links[seat.host]

@@ -39,12 +39,20 @@ class Version(NamedTuple):
 
 
 class Seat(NamedTuple):
-    """A host that holds the nodes from `first` to before `stop`. Each start of a host has a new id."""
+    """A host that holds the nodes from `first` to before `stop`. Each start of a host has a new id.
+
+    Where its nodes have several devices, each is a process that talks to the same rank of the other hosts. The first
+    listens on `address`, and the others on `further_addresses`.
+    """
 
     host: str
     first: int
     stop: int
     address: Address
+    further_addresses: tuple[Address, ...] = ()
+
+    def address_of(self, rank: int) -> Address:
+        return (self.address, *self.further_addresses)[rank]
 
     @property
     def nodes(self) -> range:

@@ -1,0 +1,59 @@
+"""Hosts of two processes each, over which a node's weights are sharded."""
+
+import functools
+import os
+import signal
+
+import pytest
+import resuming
+from children import started_ranks
+from helpers import points
+from live_runs import TOKEN, Cluster, at_point, until
+
+import farflung
+from farflung.runfolder.members import read_members
+
+pytestmark = pytest.mark.slow
+
+STRATEGY = farflung.DiLoCo(h=3, fragments=2)
+SHARDING = {"devices_per_node": 2, "sharding": "linear"}
+run = functools.partial(resuming.run, strategy=STRATEGY, num_nodes=2, val_data=points(8), max_steps=22)
+
+
+def test_a_host_that_loses_one_rank_leaves_as_one_and_returns_with_an_empty_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("FARFLUNG_RUN_TOKEN", TOKEN)
+
+    def host(node, name, join, dies, rank):
+        steps = []
+
+        def callback(info):
+            steps.append(info.step)
+            if info.step == 14 and not (tmp_path / "go on").exists():
+                (tmp_path / "at the gate").touch()
+                until((tmp_path / "go on").exists)
+
+        if dies and rank == 1:
+            at_point("mid-collective", lambda: len(steps) >= 6 and os.kill(os.getpid(), signal.SIGKILL))
+        return run(tmp_path / name, join=join, nodes=node, callback=callback, **SHARDING)
+
+    with Cluster(tmp_path) as cluster:
+        cluster.coordinator("--heartbeat-timeout 3 --fill-time 60")
+
+        def start(node, name, dies=False):
+            return cluster.enter_context(started_ranks(functools.partial(host, node, name, cluster.address, dies)))
+
+        steady = start(0, "steady")
+        survivor, killed = start(1, "victim", dies=True)
+        assert killed.outcome() == signal.SIGKILL
+        assert "connection to a peer was lost" in str(survivor.outcome())
+        until((tmp_path / "at the gate").exists)
+        returned = start(1, "returned")
+        cluster.hears("coordinator", "node 1 has joined", 2)
+        (tmp_path / "go on").touch()
+        results = [rank.outcome() for rank in (*steady, *returned)]
+
+    for result in results:
+        resuming.assert_same_run(result, results[0])
+    members = [(change.nodes, change.healed) for change in read_members(tmp_path / "returned").changes]
+    assert members == [([0, 1], []), ([0], []), ([0], [1]), ([0, 1], [])]
+    resuming.assert_same_run(run(replay=tmp_path / "steady"), results[0], 1e-9)

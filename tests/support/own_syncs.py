@@ -1,0 +1,47 @@
+"""A strategy as a user would write it, whose stages declare no more than they must."""
+
+import torch
+
+import farflung
+from farflung.strategies import Every, Step, Sync
+
+
+class SharedGradient(Sync):
+    """In each round, the members step with the mean of their gradients."""
+
+    def prepare(self, ctx, fragment, members):
+        here = ctx.rows_of(members)
+        return here, ctx.comm.among(members).mean(ctx.grads[here])
+
+    def commit(self, ctx, prepared):
+        here, mean = prepared
+        ctx.grads[here] = mean
+
+
+class Elastic(Sync):
+    """Pulls the members halfway to a centre, which follows their mean. `error` is no codec's, so a joiner gets it."""
+
+    def start(self, ctx):
+        self.shared.centre = ctx.params[0].clone()
+        self.per_node.error = torch.zeros_like(ctx.params)
+
+    def prepare(self, ctx, fragment, members):
+        here = ctx.rows_of(members)
+        return here, ctx.comm.among(members).mean(ctx.params[here] + self.per_node.error[here])
+
+    def commit(self, ctx, prepared):
+        here, mean = prepared
+        self.shared.centre.lerp_(mean, 0.9)
+        self.per_node.error[here] = 0.1 * (ctx.params[here] - mean)
+        ctx.params[here] = ctx.params[here].lerp(self.shared.centre, 0.5)
+
+
+def halve_gradients(ctx):
+    ctx.grads.mul_(0.5)
+
+
+class TwoSyncs(farflung.Strategy):
+    """Its second round of a step depends on the first, and a local stage between them needs the gradients."""
+
+    def stages(self):
+        return [SharedGradient(Every(3)), halve_gradients, Step(), Elastic(Every(3))]
