@@ -1,9 +1,11 @@
 """What a release has stored goes on to the weights that it would have reached itself. `stored/make.py` made it."""
 
+import functools
 import hashlib
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -173,6 +175,30 @@ def test_a_stored_live_run_is_replayed_and_its_killed_host_goes_on(folder, workd
         (10, [2]),
     ]
     assert_replayed("killed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", stored("waiting"), ids=name_of)
+def test_stored_hosts_take_the_round_that_they_waited_for(folder, workdir):
+    def loop(join):
+        sys.path.append(str(STORED / "inputs"))  # A child process starts without the fixture's path.
+        from stored_objects import live_loop, live_wrapped
+
+        model, optimizer = live_wrapped(join)
+        if join:
+            optimizer.load_state_dict(torch.load(folder / "wrap.pt", weights_only=True))
+        live_loop(model, optimizer)
+        return optimizer.consensus()
+
+    shutil.copytree(folder / "host", "host")
+    with Cluster(workdir) as cluster:
+        cluster.coordinator("--fill-time 0")
+        words = f"resume {workdir}/host --trust --join {cluster.address} --nodes 0-2"
+        assert cluster.start("host", lambda: main(words.split())).outcome() == 0, cluster.said("host")
+        weights = cluster.start("loop", functools.partial(loop, cluster.address)).outcome()
+    assert_same(weights, loop(None), ROUNDING)
+    assert main(["train", "--config", "host/config.yaml", "--join", "none", "--out", "simulated"]) == 0
+    assert_same(load_file("host/model.safetensors"), load_file("simulated/model.safetensors"), ROUNDING)
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ because later versions must read these files as they are. So give a new version 
 - `runs/JOB` is a run that was stopped, with the weights of the run that did not stop as `expected.safetensors`.
 - `wrap/` has the same for hand-written loops on two nodes. Its name is `wrap`.
 - `live*/` has the folders of a live run's hosts, and `live-asynchronous*/` is the folder of a server.
+- `live-waiting/` has what hosts saved while they waited for a round.
 - `search*/` is a folder of `tune`, and `comparison*/` one of `compare`.
 """
 
@@ -24,6 +25,7 @@ import torch
 import yaml
 
 from farflung.cli.main import main
+from farflung.errors import RunFailedError
 
 INPUTS = Path(__file__).resolve().parent / "inputs"
 STOPS = 7, 12
@@ -59,6 +61,35 @@ def store_live(arguments, folder):
     shutil.rmtree("finished/checkpoints")
     for name in places:
         shutil.copytree(name, folder / name)
+
+
+def store_waiting(arguments, folder):
+    """A host of the command and one of `wrap`, each of which lost its coordinator in a round and saved."""
+    from live_runs import Cluster, at_point
+    from stored_objects import live_loop, live_wrapped
+
+    def lose_at_the_third_vote(coordinator_id):
+        votes = iter(range(2))
+        at_point("before the vote", lambda: next(votes, None) is None and os.kill(coordinator_id, signal.SIGKILL))
+
+    def command(coordinator_id, join):
+        lose_at_the_third_vote(coordinator_id)
+        own = f"--max-steps 12 --timeout 1 --join {join} --nodes 0-2 --out {folder}/host"
+        return main(["train", *arguments, *own.split()])
+
+    def loop(coordinator_id, join):
+        lose_at_the_third_vote(coordinator_id)
+        model, optimizer = live_wrapped(join)
+        with contextlib.suppress(RunFailedError):
+            live_loop(model, optimizer)
+        torch.save(optimizer.state_dict(), folder / "wrap.pt")
+        return optimizer.steps
+
+    with Cluster(".") as cluster:
+        for host, expected in ((command, 1), (loop, 10)):
+            coordinator = cluster.coordinator("--heartbeat-timeout 2 --fill-time 0")
+            outcome = cluster.start("host", functools.partial(host, coordinator.pid, cluster.address)).outcome()
+            assert outcome == expected, outcome
 
 
 def store_live_asynchronous(arguments, folder):
@@ -105,6 +136,7 @@ def examples(listed):
         yield name, Path("runs", name), options, functools.partial(store_run, stops=stops)
     kinds = {
         "live": store_live,
+        "waiting": store_waiting,
         "servers": store_live_asynchronous,
         "searches": functools.partial(store_experiment, "tune"),
         "comparisons": functools.partial(store_experiment, "compare"),

@@ -75,6 +75,8 @@ stops:
 live:
   live: --strategy diloco --strategy.h 5
   live-fedavg: --strategy fedavg --strategy.h 5
+waiting:
+  live-waiting: --strategy qsr --strategy.h 3 --strategy.average-m true
 servers:
   live-asynchronous: --strategy fedbuff --strategy.h 2
   live-asynchronous-diloco: --strategy async-diloco --strategy.h 2

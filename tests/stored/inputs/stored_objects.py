@@ -48,14 +48,14 @@ class TwiceSmoothed(farflung.Strategy):
         return [Smooth(0.5), halve, Smooth(0.9), Clip(), Step(), Average(Every(5))]
 
 
-def wrapped(strategy):
+def wrapped(strategy, **options):
     """A model and its wrapped optimizer. With None, `wrap` is given no strategy."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)).double()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
     if strategy is None:
         return model, farflung.wrap(model, optimizer)
-    return model, farflung.wrap(model, optimizer, strategy)
+    return model, farflung.wrap(model, optimizer, strategy, **options)
 
 
 def own_loop(model, optimizer, steps):
@@ -65,6 +65,16 @@ def own_loop(model, optimizer, steps):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs), inputs[:, :3].argmax(1)).backward()
         optimizer.step()
+
+
+def live_wrapped(join):
+    """The only host of a live run, or with None a node by itself."""
+    live = {"join": join, "node": 0, "num_nodes": 1, "timeout": 1} if join else {}
+    return wrapped(farflung.DiLoCo(h=5, outer_lr=0.7, outer_momentum=0.9), **live)
+
+
+def live_loop(model, optimizer):
+    own_loop(model, optimizer, range(optimizer.steps, 12))
 
 
 WRAPPED = {
