@@ -1,6 +1,7 @@
 """Writes what follows from the code. With --check, it fails if any of that is stale.
 
-That is docs/options.md, docs/api.md, a table of docs/diloco.md, and the types of the keywords of `train`.
+That is docs/options.md, docs/api.md, docs/combinations.md, a table of docs/diloco.md,
+and the types of the keywords of `train`.
 """
 
 import inspect
@@ -9,6 +10,8 @@ import re
 import sys
 import textwrap
 from pathlib import Path
+
+import combinations
 
 import farflung
 import farflung.strategies
@@ -232,6 +235,7 @@ FILES = {
     "docs/options.md": options_page,
     "docs/api.md": api_page,
     "docs/diloco.md": with_combinations,
+    "docs/combinations.md": lambda: combinations.page(NOTICE),
     "src/farflung/config/keyword_types.py": keyword_types,
 }
 

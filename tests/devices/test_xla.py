@@ -1,5 +1,6 @@
 """Strategies, resume, precision and profiles on one XLA device."""
 
+import features
 import pytest
 import torch
 from helpers import perceptron, points
@@ -89,3 +90,10 @@ def test_tied_weights_and_instance_norm_are_as_on_the_cpu():
 def test_sharding_is_refused_once_the_device_is_open():
     with pytest.raises(farflung.BadInputError, match="use_spmd"):
         run("xla", devices_per_node=4)
+
+
+def test_each_feature_that_the_docs_allow():
+    def on(device):
+        return lambda feature: features.trained(feature, features.model().float(), device=device)
+
+    features.assert_as_the_docs_say("XLA", features.each_feature(on("xla")), on("cpu"), 1e-5)

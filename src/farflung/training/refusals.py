@@ -54,7 +54,7 @@ _REAL_OUTAGES = "there the outages are real"
 _REAL_PACE = "real hosts set the pace, so the network would have no effect"
 _NEEDS_A_ROUND = "it communicates outside the rounds of a Sync, so it cannot go on while hosts come and go"
 _ONE_ANCHOR = "a node that missed one eager mean would keep another anchor for ever"
-_PRESENT_TAKE_PART = "there the hosts that are present take part"
+_NO_SERVER = "a server must keep the weights for clients that are not sampled, and these hosts have none"
 _ALL_MUST_THAW = "a node that is away at that step would keep shorter rows than the others"
 
 REFUSED: dict[tuple[str, ...], str] = {
@@ -64,8 +64,8 @@ REFUSED: dict[tuple[str, ...], str] = {
     ("all nodes", "live"): _NEEDS_A_ROUND,
     ("all nodes", "replay"): _NEEDS_A_ROUND,
     ("no outages", "outages"): "its rule needs a message from every node",
-    ("sampled clients", "live"): _PRESENT_TAKE_PART,
-    ("sampled clients", "replay"): _PRESENT_TAKE_PART,
+    ("sampled clients", "live"): _NO_SERVER,
+    ("sampled clients", "replay"): _NO_SERVER,
     ("outages", "live"): _REAL_OUTAGES,
     ("outages", "replay"): _REAL_OUTAGES,
     ("outages", "asynchronous"): "there are no common rounds to miss; put failures in the network file",
@@ -81,7 +81,7 @@ REFUSED: dict[tuple[str, ...], str] = {
     ("processes", "xla"): "XLA's partitioner drives all devices from one process",
     ("compile", "xla"): "XLA compiles every step by itself",
     ("compile", "devices"): "torch.compile cannot trace a sharded node",
-    ("live", "xla"): "XLA's tensors are lazy, and a host's threads would compute them in any order",
+    ("live", "xla"): "hosts send and receive through views of a tensor's bytes, which XLA does not have",
     ("wrap", "xla"): "XLA cannot make the model's own parameters views of a row",
 }
 
