@@ -64,8 +64,8 @@ def test_a_learner_that_never_waits_is_always_busy():
 
 
 def test_failures_cost_what_their_rates_say():
-    """A node is up 90% of the time. In lock step, all four must be, and a failed node in FedBuff loses half a round."""
-    assert planned("ddp", FAILING, 20_000)["utilization"] == pytest.approx(0.9**4, abs=0.02)
+    """A node is up 90% of the time. For DDP, all four must be, and a failed node in FedBuff loses half a round."""
+    assert planned("ddp", FAILING, 20_000, checkpoint_interval=1)["utilization"] == pytest.approx(0.9**4, abs=0.02)
     assert planned("decoupled-diloco", FAILING, 10_000)["utilization"] == pytest.approx(0.9, abs=0.02)
     found = summary(farflung.FedBuff(h=20), network=FAILING, max_steps=1000, log_interval=1000)
     assert 1 - found["goodput"] / found["utilization"] == pytest.approx(10 / 90, abs=0.03)
@@ -96,20 +96,21 @@ def test_compare_sets_them_beside_lock_step(tmp_path):
     assert lock_step["simulated_seconds"] == pytest.approx(
         100 * planned(strategies[0], network, 100)["seconds_per_step"]
     )
-    assert ours["simulated_seconds"] < 0.4 * lock_step["simulated_seconds"]
+    assert ours["simulated_seconds"] < lock_step["simulated_seconds"] < 400  # It goes on without the slow node.
     assert lock_step["goodput"] < 0.5 < ours["goodput"] < ours["utilization"]
     assert "goodput" in repr(comparison)
     assert "timeline" in (tmp_path / "report.html").read_text()
+    assert "Who took part" in (tmp_path / "report.html").read_text()
 
-    (folder,) = [path.parent for path in tmp_path.glob("*/timeline.jsonl")]
-    _, *lines = map(json.loads, (folder / "timeline.jsonl").read_text().splitlines())
+    (timeline,) = tmp_path.glob("async-diloco*/timeline.jsonl")
+    _, *lines = map(json.loads, timeline.read_text().splitlines())
     changes = [change for line in lines for change in line["changes"] if change[0] == 0]
     away = [back[2] - gone[2] for gone, back in itertools.pairwise(changes) if gone[1] == "away"]
     assert statistics.fmean(away) == pytest.approx(10)
 
     assert farflung.report(tmp_path).rows[0]["simulated_seconds"] == ours["simulated_seconds"]
     elsewhere = farflung.report(tmp_path, network="home-broadband")
-    assert [row["simulated_seconds"] is None for row in elsewhere.rows] == [True, False]
+    assert [row["simulated_seconds"] is None for row in elsewhere.rows] == [True, True]
     assert "another network or step time drove that training" in repr(elsewhere)
 
 

@@ -7,12 +7,15 @@ from typing import Any
 
 from farflung.comm.ledger import Events, Ledger
 from farflung.comm.world import World
+from farflung.config.options import Options
 from farflung.network.clock import run_clock
 from farflung.network.descriptions import Pricing
+from farflung.network.restarts import Checkpoints, EndlessRunError
 from farflung.network.timeline import Timeline
 from farflung.nodes.nodes import Nodes
 from farflung.runfolder.files import write_text
 from farflung.runfolder.folder import TIMELINE, TRAFFIC, RunFolder
+from farflung.runfolder.members import MEMBERS
 from farflung.runfolder.timeline import header_line, moment_lines, read_timeline
 from farflung.runfolder.traffic import TrafficLines, TrafficRecord, read_traffic, upgrade
 
@@ -20,17 +23,27 @@ from farflung.runfolder.traffic import TrafficLines, TrafficRecord, read_traffic
 class TrafficRecorder:
     """`record` holds the traffic only if it is to be priced. The run folder gets it in any case."""
 
-    def __init__(self, pricing: Pricing, ledger: Ledger, nodes: Nodes, folder: RunFolder | None, seed: int) -> None:
+    def __init__(
+        self,
+        pricing: Pricing,
+        ledger: Ledger,
+        nodes: Nodes,
+        folder: RunFolder | None,
+        options: Options,
+        steps_per_epoch: int | None,
+    ) -> None:
         self._pricing = pricing
         self._ledger = ledger
         self._folder = folder
-        self._seed = seed
+        self._seed = options.seed
+        self._checkpoints = Checkpoints.of(options, steps_per_epoch)
         self._lines = TrafficLines() if folder and folder.writer else None
         self._alike: dict[Events, Events] = {}
         self._placement = nodes.placement
         self._sent_inside = 0
         self._moments_written = 0
-        self.record = TrafficRecord(ledger.num_nodes, nodes.placement.whole_layout.size * nodes.layout.dtype.itemsize)
+        weight_bytes = nodes.placement.whole_layout.size * nodes.layout.dtype.itemsize
+        self.record = TrafficRecord(ledger.num_nodes, weight_bytes, steps_per_epoch=steps_per_epoch)
 
     def start(self, done: int, timeline: Timeline | None) -> None:
         """Goes on from the folder's records of so many steps. An empty `timeline` gets their moments."""
@@ -44,7 +57,17 @@ class TrafficRecorder:
             stored = read_timeline(self._folder.path / TIMELINE) if timeline and not timeline.moments else None
             if timeline and stored:
                 timeline.moments.extend(stored.moments)
+            if timeline is None:
+                self._forget_failures(self._folder)
         self.follow(timeline)
+
+    @staticmethod
+    def _forget_failures(folder: RunFolder) -> None:
+        """Removes the records of failures, for a run that goes on without any from a step before it met them."""
+        stored = read_timeline(folder.path / TIMELINE) if folder.writer else None
+        if stored and stored.in_lock_step:
+            (folder.path / TIMELINE).unlink()
+            (folder.path / MEMBERS).unlink(missing_ok=True)
 
     def follow(self, timeline: Timeline | None) -> None:
         """Records that timeline from now on, as it grows. A run that it has driven needs no pricing."""
@@ -87,16 +110,24 @@ class TrafficRecorder:
 
     def priced(self, steps: int, measured_step_seconds: float, warn: Callable[[str], None]) -> dict[str, Any]:
         """The summary's figures of the run's time."""
-        if self.record.timeline:
-            return _time_in(self.record.timeline, steps)
+        timeline = self.record.timeline
+        if timeline and not timeline.in_lock_step:
+            return _time_in(timeline, steps)
         if not self._pricing.names_links:
             return {}
         if not self.record.covers(steps, self._ledger.per_node()):
             warn("The run cannot be priced, since its folder lacks the traffic from before it resumed.")
             return {}
         network = self._pricing.links(self.record.num_nodes)
+        if timeline:
+            driven = timeline.lock_step_clock(steps, self.record.traffic, network)
+            return {"network": network.description, **driven.summary()} if driven else {}
         step_seconds = self._pricing.step_seconds() or measured_step_seconds
-        clock = run_clock(self.record.traffic, steps, network, step_seconds, self._seed)
+        try:
+            clock = run_clock(self.record.traffic, steps, network, step_seconds, self._seed, self._checkpoints)
+        except EndlessRunError as error:
+            warn(f"The run has no simulated time. {error}")
+            return {}
         return {"network": network.description, **clock.summary()}
 
 

@@ -5,9 +5,10 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-from farflung.comm.ledger import Collective, Traffic, Wait, collectives_in
-from farflung.network.disturbances import UnevenNodes
+from farflung.comm.ledger import Collective, Events, Traffic, Wait, collectives_in
+from farflung.network.disturbances import Failures, UnevenNodes
 from farflung.network.links import Cost, Network
+from farflung.network.restarts import Checkpoints, with_restarts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,24 +54,82 @@ class Clock:
         }
 
 
-def run_clock(traffic: Traffic, steps: int, network: Network, step_seconds: float, seed: int = 0) -> Clock:
+@dataclasses.dataclass
+class LinkQueue:
+    """Collectives queue for the links. One in the background holds nobody up until its result is awaited.
+
+    Attributes:
+        free_at: when the links have carried all that was sent so far.
+        arrivals: when each collective in the background arrives, by its step and its ticket.
+    """
+
+    free_at: float = 0.0
+    arrivals: dict[tuple[int, int | None], float] = dataclasses.field(default_factory=dict)
+
+    def carry(self, step: int, events: Events, now: float, cost_of: Callable[[Collective], Cost]) -> float:
+        """Gives the time at which the nodes go on, if they come to these events `now`."""
+        for event in events:
+            if isinstance(event, Wait):
+                now = max(now, self.arrivals.pop((step - event.steps_ago, event.ticket), now))
+                continue
+            transfer, latency, _ = cost_of(event)
+            self.free_at = max(now, self.free_at, self.arrivals.get((step, event.ticket), now)) + transfer
+            if event.ticket is None:
+                now = self.free_at + latency
+            else:
+                self.arrivals[step, event.ticket] = self.free_at + latency
+        return now
+
+
+def run_clock(
+    traffic: Traffic,
+    steps: int,
+    network: Network,
+    step_seconds: float,
+    seed: int = 0,
+    checkpoints: Checkpoints | None = None,
+) -> Clock:
+    """Prices a run in which every node took every step.
+
+    So each failure sends all nodes back to the last of the `checkpoints`, or to the start if there are none. It raises
+    EndlessRunError if they would hardly ever reach the next.
+    """
     traffic = {step: events for step, events in traffic.items() if step <= steps}
-    pace, compute = (step_seconds * float(factor) for factor in (network.slowdown.max(), network.slowdown.mean()))
-    costs, nodes = _costs(traffic, network), None
-    if network.is_disturbed:
+    pace = step_seconds * float(network.slowdown.max())
+    compute = step_seconds * float(network.slowdown.mean())
+    costs = _costs(traffic, network)
+    nodes = None
+    if network.jitter.any():
         traffic = {step: traffic.get(step, ()) for step in range(1, steps + 1)}
         nodes = UnevenNodes(network, step_seconds, seed)
-    stalls, peak = _stalls(traffic, costs, pace, nodes), _peak(traffic, costs) / pace
-    return Clock(steps, pace, compute, list(traffic), stalls, peak, 0.0 if network.has_failures else None)
+    stalls = _stalls(traffic, costs, pace, nodes)
+    clock = Clock(steps, pace, compute, list(traffic), stalls, _peak(traffic, costs) / pace)
+    if not (network.has_failures and steps):
+        return clock
+    ends = [clock.at(step) for step in range(steps + 1)]
+    ends, lost_steps = with_restarts(ends, Failures(network, seed), checkpoints or Checkpoints())
+    lost = compute * lost_steps / steps
+    return Clock(steps, 0.0, compute + lost, list(range(steps + 1)), ends, clock.peak_rate, lost)
+
+
+def peak_rate(traffic: Traffic, steps: int, network: Network, step_seconds: float) -> float:
+    """Gives the `peak_rate` of a clock over so many steps."""
+    traffic = {step: events for step, events in traffic.items() if step <= steps}
+    return _peak(traffic, _costs(traffic, network)) / (step_seconds * float(network.slowdown.max()))
 
 
 def least_bandwidth(
     traffic: Traffic, steps: int, network: Network, step_seconds: float, utilization: float, seed: int = 0
 ) -> float | None:
-    """The least rate that, on every link, reaches this utilization. None if latency or slow nodes rule it out."""
-    pace, costs = step_seconds * network.slowdown.max(), _costs(traffic, network)
+    """The least rate that, on every link, reaches this utilization while no node fails.
+
+    None if latency or slow nodes rule it out.
+    """
+    network = network.without_failures()
+    pace = step_seconds * network.slowdown.max()
+    costs = _costs(traffic, network)
     allowed = steps * (step_seconds * network.slowdown.mean() / utilization - pace)
-    if network.is_disturbed:
+    if network.jitter.any():
         free = dataclasses.replace(network, up=network.up + math.inf, down=network.down + math.inf, _of_one_byte={})
         free = dataclasses.replace(free, latency=0 * network.latency, server_bandwidth=None)
         allowed -= run_clock(traffic, steps, free, step_seconds, seed).seconds - steps * pace
@@ -101,23 +160,17 @@ def _costs(traffic: Traffic, network: Network) -> dict[Collective, Cost]:
 def _stalls(
     traffic: Traffic, costs: dict[Collective, Cost], pace: float, nodes: UnevenNodes | None = None
 ) -> list[float]:
-    """Collectives queue for the links. One in the background holds nobody up until its result is awaited."""
-    totals, stalled, links_free, arrivals = [], 0.0, 0.0, dict[tuple[int, int | None], float]()
+    """Gives, for each step of the traffic, how much later than at that pace it ends."""
+    totals = []
+    stalled = 0.0
+    links = LinkQueue()
     for step, events in traffic.items():
         now = nodes.finish(step) if nodes else step * pace + stalled
-        for event in events:
-            if isinstance(event, Wait):
-                now = max(now, arrivals.pop((step - event.steps_ago, event.ticket), now))
-                continue
-            transfer, latency, _ = costs[event]
-            links_free = max(now, links_free, arrivals.get((step, event.ticket), now)) + transfer
-            if event.ticket is None:
-                now = links_free + latency
-            else:
-                arrivals[step, event.ticket] = links_free + latency
+        now = links.carry(step, events, now, costs.__getitem__)
         if nodes and events:
             nodes.wait_until(now)
-        totals.append(stalled := now - step * pace)
+        stalled = now - step * pace
+        totals.append(stalled)
     return totals
 
 

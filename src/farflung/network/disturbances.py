@@ -36,28 +36,54 @@ class Disturbances:
         return np.random.default_rng(derive_seed(self._seed, *key))
 
 
+class Failures:
+    """When each node next fails. A node's failures are passed one after another.
+
+    Attributes:
+        counts: [N], how many of each node's have been passed. All else follows from these.
+        next_at: [N], the time of each node's next failure, which is infinite if it never fails.
+        back_at: [N], when each node returned, or will return, from the last failure that was passed.
+    """
+
+    def __init__(self, network: Network, seed: int) -> None:
+        self._time_to_return = network.time_to_return
+        self._chance = Disturbances(network, seed)
+        num_nodes = len(network.sites)
+        self.counts = [0] * num_nodes
+        self.next_at: Floats = np.array([self._chance.uptime(node, 0) for node in range(num_nodes)])
+        self.back_at: Floats = np.zeros(num_nodes)
+
+    def pass_next(self, node: int) -> None:
+        self.counts[node] += 1
+        self.back_at[node] = self.next_at[node] + self._time_to_return[node]
+        self.next_at[node] = self.back_at[node] + self._chance.uptime(node, self.counts[node])
+
+    def up_from(self, node: int, time: float) -> float:
+        """Passes the node's failures until that time. Gives the first moment from then on at which it is up."""
+        while self.next_at[node] <= time:
+            self.pass_next(node)
+        return max(time, float(self.back_at[node]))
+
+
 class UnevenNodes:
-    """The clocks of nodes in lock step. One that fails stands still until it returns, and loses no work."""
+    """The clocks of nodes in lock step, each of which computes at its own pace until the next sync."""
 
     def __init__(self, network: Network, step_seconds: float, seed: int) -> None:
-        self._network, self._paces, self._chance = network, step_seconds * network.slowdown, Disturbances(network, seed)
-        self._nodes = range(len(network.sites))
-        self._times: Floats = np.zeros(len(self._nodes))
-        self._failures = [0] * len(self._nodes)
-        self._fails_at = np.array([self._chance.uptime(node, 0) for node in self._nodes])
+        self._paces = step_seconds * network.slowdown
+        self._chance = Disturbances(network, seed)
+        self._has_jitter = bool(network.jitter.any())
+        self._times: Floats = np.zeros(len(network.sites))
+
+    def durations(self, step: int) -> Floats:
+        """Gives the seconds that each node needs for this step."""
+        if not self._has_jitter:
+            return self._paces
+        return self._paces * [self._chance.jitter(node, step) for node in range(len(self._paces))]
 
     def finish(self, step: int) -> float:
-        """When the last of them has computed this step."""
-        began = self._times
-        ends = began + self._paces * [self._chance.jitter(node, step) for node in self._nodes]
-        for node in np.flatnonzero(self._fails_at < ends).tolist():
-            while (failed := self._fails_at[node]) < ends[node]:
-                returns = failed + self._network.time_to_return[node]
-                ends[node] += max(0.0, returns - max(failed, began[node]))
-                self._failures[node] += 1
-                self._fails_at[node] = returns + self._chance.uptime(node, self._failures[node])
-        self._times = ends
-        return float(ends.max())
+        """Gives the time at which the last of them has computed this step."""
+        self._times = self._times + self.durations(step)
+        return float(self._times.max())
 
     def wait_until(self, time: float) -> None:
         self._times = np.full_like(self._times, time)

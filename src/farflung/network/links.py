@@ -62,10 +62,6 @@ class Network:
         return bool(np.isfinite(self.time_between_failures).any())
 
     @property
-    def is_disturbed(self) -> bool:
-        return self.has_failures or bool(self.jitter.any())
-
-    @property
     def server_rate(self) -> float:
         """Unless it was given, that of the fastest link that a node at the server's site has."""
         rates = np.concatenate([self.up[self.server_site], self.down[:, self.server_site]])
@@ -76,6 +72,16 @@ class Network:
         """Of all that an asynchronous run depends on."""
         nodes = (*self.links_to_server(), self.slowdown, self.jitter, self.time_between_failures, self.time_to_return)
         return hashlib.blake2b(np.concatenate([*nodes, [self.server_rate]]).tobytes(), digest_size=4).hexdigest()
+
+    @property
+    def lock_step_fingerprint(self) -> str:
+        """Of all that a run in lock step depends on, which includes the links between the nodes."""
+        links = (self.up.ravel(), self.down.ravel(), self.latency.ravel(), [self.server_bandwidth or np.inf])
+        content = self.fingerprint.encode() + np.concatenate([self.sites, *links]).tobytes()
+        return hashlib.blake2b(content, digest_size=4).hexdigest()
+
+    def without_failures(self) -> "Network":
+        return dataclasses.replace(self, time_between_failures=np.full(len(self.sites), np.inf))
 
     def links_to_server(self) -> tuple[Floats, Floats, Floats]:
         """[N] each: a node's own rate up, its rate down, and the round trip."""

@@ -1,10 +1,12 @@
-"""How the nodes of an asynchronous run spent their time."""
+"""How the nodes spent their time, in a run that time drives: an asynchronous one, or one that outlives failures."""
 
 import dataclasses
 import statistics
 from typing import Literal, NamedTuple
 
-from farflung.network.clock import Clock
+from farflung.comm.ledger import Traffic
+from farflung.network.clock import Clock, peak_rate
+from farflung.network.links import Network
 
 State = Literal["computes", "waits", "away"]
 NANOSECONDS = 10**9
@@ -15,7 +17,8 @@ class Moment(NamedTuple):
 
     Attributes:
         computed, lost: the seconds of all nodes' steps so far, and of those whose work a failure has wiped out.
-        traffic: the bytes that the server has sent or received in this step, whichever are more.
+        traffic: the bytes that the server has sent or received in this step, whichever are more. In lock step,
+            it is 0, since the run's collectives are recorded.
         changes: each node that came into another state in this step, that state, and when.
     """
 
@@ -35,6 +38,7 @@ class Timeline:
     network: str
     step_seconds: float | None
     moments: list[Moment] = dataclasses.field(default_factory=list)
+    in_lock_step: bool = False
 
     def clock(self, steps: int) -> Clock | None:
         """None unless it reaches that step."""
@@ -46,6 +50,14 @@ class Timeline:
         return Clock(
             steps, 0.0, compute, [each.step for each in moments], [each.seconds for each in moments], peak, lost
         )
+
+    def lock_step_clock(self, steps: int, traffic: Traffic, network: Network) -> Clock | None:
+        """Gives the `clock` of a run in lock step, whose peak rate follows from its collectives."""
+        assert self.step_seconds
+        clock = self.clock(steps)
+        if clock is None:
+            return None
+        return dataclasses.replace(clock, peak_rate=peak_rate(traffic, steps, network, self.step_seconds))
 
 
 class Tally:

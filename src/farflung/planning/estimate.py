@@ -28,6 +28,7 @@ from farflung.planning.account import Memory
 from farflung.planning.asynchronous import largest_reply
 from farflung.planning.dry_run import DryRun, DryStages, StageBytes
 from farflung.planning.workload import Workload
+from farflung.rounds.faulty_rounds import FaultyRounds
 from farflung.rounds.sampled import Sampling, sampling_of
 from farflung.strategies.asynchronous import AsyncStrategy
 from farflung.strategies.catalog import make_strategy
@@ -102,9 +103,13 @@ class Estimate:
         options = self.options if self.shard_sizes else with_any_epoch(self.options)
         return run_length(options, self.shard_sizes, {}, self.tokens_per_sample, self.sampling)
 
-    def dry_run(self) -> DryRun:
-        """Gives the traffic of every step. It raises BadInputError if that depends on the weights' values."""
-        whole = self._stages.run(self.length.max_steps)
+    def dry_run(self, rounds: FaultyRounds | None = None) -> DryRun:
+        """Gives the traffic of every step. It raises BadInputError if that depends on the weights' values.
+
+        Args:
+            rounds: settles who takes part where nodes fail, and keeps the time.
+        """
+        whole = self._stages.run(self.length.max_steps, rounds)
         self._stage_bytes = whole.stage_bytes
         return whole
 

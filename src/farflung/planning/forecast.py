@@ -11,11 +11,13 @@ from farflung.errors import BadInputError
 from farflung.network.clock import least_bandwidth, run_clock
 from farflung.network.descriptions import Pricing
 from farflung.network.links import Network
+from farflung.network.restarts import Checkpoints
 from farflung.network.simulation import DEFAULT_STEP_SECONDS
 from farflung.network.units import format_seconds
 from farflung.planning.asynchronous import Cost, asynchronous_cost
 from farflung.planning.estimate import Estimate
 from farflung.planning.workload import Workload, make_workload
+from farflung.rounds.faulty_rounds import FaultModel, FaultyRounds, goes_on_after_failures
 from farflung.strategies.asynchronous import AsyncStrategy
 from farflung.training.process_layout import node_count
 
@@ -23,6 +25,10 @@ GOOD_UTILIZATION = 0.9
 NOT_PLANNED = "Not planned:"
 MOST_STEPS = 1_000_000
 _CAVEAT = "This predicts cost, not accuracy: a strategy that sends less may learn less. farflung compare measures that."
+_OF_FAILURES = (
+    "After a failure, a strategy that needs all nodes takes the steps since its last checkpoint again. The others go "
+    "on without the node, and lose its work. The least bandwidth is for the time in which no node fails."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,9 +80,17 @@ def forecast(
 def _lock_step_cost(estimate: Estimate, network: Network, step_seconds: float) -> Cost:
     steps = estimate.length.max_steps
     seed = estimate.options.seed
-    dry = estimate.dry_run()
+    if goes_on_after_failures(estimate.strategy, network):
+        rounds = FaultyRounds(FaultModel(network, step_seconds, estimate.options), keeps_changes=False)
+        dry = estimate.dry_run(rounds)
+        clock = rounds.timeline.lock_step_clock(steps, dry.traffic, network)
+        assert clock
+    else:
+        dry = estimate.dry_run()
+        checkpoints = Checkpoints.of(estimate.options, estimate.length.steps_per_epoch)
+        clock = run_clock(dry.traffic, steps, network, step_seconds, seed, checkpoints)
     return Cost(
-        clock=run_clock(dry.traffic, steps, network, step_seconds, seed),
+        clock=clock,
         bytes_per_step=dry.bytes_per_node / steps,
         least_bandwidth=least_bandwidth(dry.traffic, steps, network, step_seconds, GOOD_UTILIZATION, seed),
         synced=max(sync_steps(dry.traffic), default=0) / steps,
@@ -89,6 +103,7 @@ def forecast_all(runs: Mapping[str, Options], parameters: int | None) -> tuple[l
     forecasts = []
     premises = []
     problems = {}
+    has_failures = False
     for name, options in runs.items():
         pricing = Pricing.of(vars(options))
         num_nodes = node_count(options)
@@ -103,6 +118,7 @@ def forecast_all(runs: Mapping[str, Options], parameters: int | None) -> tuple[l
         except BadInputError as error:
             problems[name] = error
             continue
+        has_failures = has_failures or network.has_failures
         pace = format_seconds(step_seconds) + ("" if pricing.step_time else " (assumed; set --step-time)")
         nodes = "1 node" if num_nodes == 1 else f"{num_nodes:,} nodes"
         premises.append(
@@ -114,6 +130,8 @@ def forecast_all(runs: Mapping[str, Options], parameters: int | None) -> tuple[l
     notes = [*dict.fromkeys(premises), "Memory is that of all of a node's devices, without activations."]
     if any(each.least_bytes_per_second is None for each in forecasts):
         notes.append("Where no bandwidth is enough, latency or slow nodes alone cost too much.")
+    if has_failures:
+        notes.append(_OF_FAILURES)
     return forecasts, [*notes, *(f"{NOT_PLANNED} {label}. {error}" for label, error in problems.items()), _CAVEAT]
 
 

@@ -11,11 +11,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from farflung._util.trees import map_tree
 from farflung._util.validation import literal
 from farflung.config.options import Options
 from farflung.errors import BadInputError, printable
 from farflung.network.clock import Clock, run_clock
 from farflung.network.descriptions import PRICING_OPTIONS, Pricing
+from farflung.network.restarts import CHECKPOINT_OPTIONS, Checkpoints, EndlessRunError
 from farflung.reports.differences import differences, independent
 from farflung.reports.runs import RunRecord, is_number
 
@@ -150,8 +152,12 @@ def compare_runs(
     links, stored = typed, next((pricing for pricing in own if pricing.names_links), Pricing())
     if typed.network is None and not (typed.bandwidth and isinstance(stored.network, Mapping)):
         links = Pricing.of(vars(stored) | {key: value for key, value in vars(typed).items() if value})
-    described, members, elsewhere = [], [], []
-    # Measured times would be no match for those that drove an asynchronous run.
+    described = []
+    members = []
+    elsewhere = []
+    restarting = []
+    endless = {}
+    # Measured times would be no match for those that drove a run.
     driving = next((run.timeline.step_seconds for run in runs if run.timeline and run.timeline.step_seconds), None)
     own = [
         each if each.step_time or not driving else dataclasses.replace(each, step_time=f"{driving:.9g}s")
@@ -161,23 +167,28 @@ def compare_runs(
         step_seconds = typed.step_seconds() or pricing.step_seconds() or run.latest("compute_seconds_per_step") or 0
         clock = None
         if run.timeline:
-            if run.timeline.step_seconds is None or _is_driven_by(run, links, typed.step_seconds()):
+            if run.timeline.step_seconds is None:
                 clock = run.timeline.clock(run.steps)
-                described += [run.timeline.network] * (run.timeline.step_seconds is not None)
+            elif _is_driven_by(run, links, typed.step_seconds()):
+                clock = _driven_clock(run, links)
+                described.append(run.timeline.network)
             else:
                 elsewhere.append(run.name)
         elif run.record and step_seconds > 0 and run.record.covers(run.steps, run.latest("bytes_sent_per_node") or 0):
             try:
                 network = (Pricing() if run.is_alone else links).links(run.record.num_nodes)
+                checkpoints = _checkpoints(run) if network.has_failures else None
+                clock = run_clock(run.record.traffic, run.steps, network, step_seconds, _seed(run), checkpoints)
+            except EndlessRunError as error:
+                endless[run.name] = error
             except BadInputError as error:
                 if typed.names_links:
                     raise BadInputError(f"Cannot price {run.name}. {error}") from None
             else:
-                seed = literal(run.settings.get("seed"))
-                clock = run_clock(
-                    run.record.traffic, run.steps, network, step_seconds, seed if isinstance(seed, int) else 0
-                )
-                described += [] if run.is_alone else [network.description]
+                if not run.is_alone:
+                    described.append(network.description)
+                if network.has_failures:
+                    restarting.append(run.name)
         members.append(PricedRun(run, clock))
     groups = _grouped(members)
 
@@ -192,8 +203,16 @@ def compare_runs(
         notes.append(
             f"No time for {', '.join(elsewhere)}: another network or step time drove that training. Train it again."
         )
+    if restarting:
+        notes.append(
+            f"These failures did not shape the training of {', '.join(restarting)}. So each is priced as under "
+            "torchrun: all nodes wait for the one that failed, and go back to the last checkpoint. A strategy that "
+            "can run live goes on without that node only if it is trained on this network."
+        )
+    notes += [f"No time for {name}. {error}" for name, error in endless.items()]
     unpriced = [member.run.name for member in members if member.clock is None and member.run.rows]
-    if unpriced := [name for name in unpriced if name not in elsewhere]:
+    unpriced = [name for name in unpriced if name not in elsewhere and name not in endless]
+    if unpriced:
         notes.append(f"No time for {', '.join(unpriced)}: traffic is missing, or the network has another node count.")
     if types := dict.fromkeys(str(run.settings.get("dtype") or "mixed types") for run in runs if run.record):
         notes.append(f"Savings are against a DDP that sends its gradients as the weights are: in {' or '.join(types)}.")
@@ -226,9 +245,36 @@ def worse_than_alone(names: list[str], baseline: str, score: str) -> list[str]:
 def _is_driven_by(run: RunRecord, links: Pricing, step_seconds: float | None) -> bool:
     assert run.timeline
     with contextlib.suppress(BadInputError):
-        theirs, ours = (each.links(run.timeline.num_nodes).fingerprint for each in (_own_pricing(run), links))
-        return theirs == ours and step_seconds in (None, run.timeline.step_seconds)
+        theirs = _own_pricing(run).links(run.timeline.num_nodes)
+        ours = links.links(run.timeline.num_nodes)
+        if run.timeline.in_lock_step:
+            is_same = theirs.lock_step_fingerprint == ours.lock_step_fingerprint
+        else:
+            is_same = theirs.fingerprint == ours.fingerprint
+        return is_same and step_seconds in (None, run.timeline.step_seconds)
     return False
+
+
+def _driven_clock(run: RunRecord, links: Pricing) -> Clock | None:
+    timeline = run.timeline
+    assert timeline
+    if not timeline.in_lock_step:
+        return timeline.clock(run.steps)
+    if run.record is None or run.record.num_nodes != timeline.num_nodes:
+        return None
+    return timeline.lock_step_clock(run.steps, run.record.traffic, links.links(timeline.num_nodes))
+
+
+def _seed(run: RunRecord) -> int:
+    seed = literal(run.settings.get("seed"))
+    return seed if isinstance(seed, int) else 0
+
+
+def _checkpoints(run: RunRecord) -> Checkpoints:
+    assert run.record
+    given = {name: map_tree(literal, run.settings.get(name)) for name in CHECKPOINT_OPTIONS}
+    options = Options(**{name: value for name, value in given.items() if value is not None})
+    return Checkpoints.of(options, run.record.steps_per_epoch)
 
 
 def _own_pricing(run: RunRecord) -> Pricing:

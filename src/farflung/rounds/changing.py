@@ -1,7 +1,7 @@
-"""Rounds in lock step whose members change: what a live run and its replay have in common."""
+"""Rounds in lock step whose members change: what a live run, its replay and a run with failures share."""
 
 import abc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from farflung.comm.live.messages import Position
 from farflung.nodes.consensus import Consensus
 from farflung.rounds.healing import Healer
 from farflung.rounds.membership import Membership, Owner, Turn
+from farflung.rounds.trees import tree_from
 from farflung.runfolder.members import MemberLog
 from farflung.strategies.core.context import Message
 from farflung.strategies.pipeline import Pipeline
@@ -80,11 +81,18 @@ class ChangingMembership(Membership, abc.ABC):
         while self.result is None and self._closes_here():  # A host that is healed instead may have to try again.
             self.close_round()
 
-    def _mean_of(self, members: list[int]) -> dict[str, Any]:
+    def _heal_from(self, donor: int, healed: Collection[int]) -> None:
+        """Gives these nodes the donor's state, where all nodes are simulated. Every process must call it."""
+        ids = self._nodes.ids
+        own = self._healer.state_of(ids.index(donor)) if donor in ids else None
+        state = tree_from(self._ctx.comm, donor, own, self._ctx.params.device)
+        self._healer.heal([row for row, node in enumerate(ids) if node in healed], state)
+
+    def _mean_of(self, members: list[int], purpose: Purpose = "evaluation") -> dict[str, Any]:
         """Gives the consensus of these nodes, which must all call it."""
         comm = self._ctx.comm.among(members)
         rows = [row for row, node in enumerate(self._nodes.ids) if node in members]
         with self._pipeline.evaluating():
             mean = Consensus(self._nodes.only(rows), comm, refresh=self._owner.refresh.among(comm))
-        mean.load_mean()
+        mean.load_mean(purpose)
         return mean.state_dict()

@@ -10,7 +10,6 @@ from farflung.comm.live.messages import Position
 from farflung.errors import BadInputError
 from farflung.rounds.changing import ChangingMembership
 from farflung.rounds.membership import Owner, Turn
-from farflung.rounds.trees import tree_from
 from farflung.runfolder.actions import ACTIONS
 from farflung.runfolder.members import MEMBERS, MemberLog, read_members
 from farflung.runfolder.sameness import require_replayable
@@ -77,12 +76,8 @@ class Recorded(ChangingMembership):
         self._idle_the_absent()
 
     def _heal(self, closing: bool) -> None:
-        ids = self._nodes.ids
         for change in self.log.heals_after(self.step, closing):
-            donor = change.nodes[0]
-            own = self._healer.state_of(ids.index(donor)) if donor in ids else None
-            state = tree_from(self._ctx.comm, donor, own, self._ctx.params.device)
-            self._healer.heal([row for row, node in enumerate(ids) if node in change.healed], state)
+            self._heal_from(change.nodes[0], change.healed)
 
     def _idle_the_absent(self) -> None:
         """Their work was lost, and whatever made them fail must not stop the replay."""

@@ -1,4 +1,4 @@
-"""`members.json`: which nodes took part in each round of a live run."""
+"""`members.json`: which nodes took part in each round of a live run, or of one with simulated failures."""
 
 import bisect
 from collections.abc import Sequence
@@ -67,6 +67,13 @@ class MemberLog(BaseModel):
             self.rounds += 1
             self.missed = [count + (node not in present) for node, count in enumerate(self.missed)]
 
+    def add_empty(self, position: Position) -> None:
+        """Counts a round that every node has missed."""
+        if position.step > self.step:
+            self.step = position.step
+            self.rounds += 1
+            self.missed = [count + 1 for count in self.missed]
+
     def members_at(self, position: Position) -> list[int]:
         return self.changes[bisect.bisect(self.changes, position, key=lambda each: each.position) - 1].nodes
 
@@ -85,6 +92,6 @@ class MemberLog(BaseModel):
 
 
 def read_members(folder: Path) -> MemberLog | None:
-    """None unless the run was a live one that got as far as its first round."""
+    """None unless the run's members could change, and it got as far as its first round."""
     log = read_versioned(folder / MEMBERS, FORMAT_VERSION, MemberLog, "Copy it from another host of the run.")
     return log if log and log.changes else None

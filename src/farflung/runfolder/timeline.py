@@ -1,4 +1,4 @@
-"""`timeline.jsonl`: when each step of an asynchronous run ended, and what its nodes did meanwhile."""
+"""`timeline.jsonl`: when each step of a run that time drives ended, and what its nodes did meanwhile."""
 
 import contextlib
 import json
@@ -22,6 +22,7 @@ class _Header(BaseModel):
     num_nodes: Annotated[int, Field(ge=1, le=MOST_NODES)]
     network: str
     step_seconds: Positive | None
+    in_lock_step: bool = False
 
 
 class _Line(BaseModel):

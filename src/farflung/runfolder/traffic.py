@@ -21,13 +21,15 @@ FORMAT_VERSION = 2
 class TrafficRecord:
     """`weight_bytes` is the size of the trainable weights, which DDP would average in every step.
 
-    An asynchronous run has no collectives, and a `timeline` in their place.
+    A run that time has driven has a `timeline`. If it is asynchronous, it has no collectives. `steps_per_epoch` tells
+    where checkpoints by epochs lie.
     """
 
     num_nodes: int
     weight_bytes: int
     traffic: Traffic = dataclasses.field(default_factory=dict)
     timeline: Timeline | None = None
+    steps_per_epoch: int | None = None
 
     def covers(self, step: int, bytes_per_node: float) -> bool:
         """Whether it has all the traffic that the ledger had counted after `step`."""
@@ -44,7 +46,10 @@ class TrafficLines:
         self.unwritten: list[str] = []
 
     def begin(self, record: TrafficRecord) -> None:
-        self._add(step=0, format_version=FORMAT_VERSION, num_nodes=record.num_nodes, weight_bytes=record.weight_bytes)
+        sizes = {"num_nodes": record.num_nodes, "weight_bytes": record.weight_bytes}
+        if record.steps_per_epoch:
+            sizes["steps_per_epoch"] = record.steps_per_epoch
+        self._add(step=0, format_version=FORMAT_VERSION, **sizes)
 
     def add(self, step: int, events: Events) -> None:
         self._add(step=step, events=list(map(self._encode, events)))
@@ -78,7 +83,9 @@ def read_traffic(path: Path) -> TrafficRecord | None:
     try:
         first = next(lines)
         require_format(path, first["format_version"], FORMAT_VERSION)
-        record = TrafficRecord(_count(first["num_nodes"], 1, MOST_NODES), _count(first["weight_bytes"]))
+        num_nodes = _count(first["num_nodes"], 1, MOST_NODES)
+        epoch = _count(first["steps_per_epoch"], 1) if "steps_per_epoch" in first else None
+        record = TrafficRecord(num_nodes, _count(first["weight_bytes"]), steps_per_epoch=epoch)
         _read_steps(lines, record)
     except BadInputError:
         raise

@@ -7,6 +7,8 @@ from farflung.config.options import Options
 from farflung.network.descriptions import Pricing
 from farflung.network.simulation import DEFAULT_STEP_SECONDS
 from farflung.rounds.event_queue import EventQueue, RecordedActions
+from farflung.rounds.faulty import Faulty, FaultySampled
+from farflung.rounds.faulty_rounds import FaultModel, goes_on_after_failures
 from farflung.rounds.live import Live
 from farflung.rounds.live_asynchronous import LiveAsynchronous
 from farflung.rounds.membership import Membership
@@ -27,8 +29,19 @@ def membership_for(
         return LiveAsynchronous(host) if is_asynchronous else Live(host)
     if options.replay:
         return RecordedActions(options.replay) if is_asynchronous else Recorded(options.replay)
+    pricing = Pricing.of(vars(options))
     if is_asynchronous:
-        pricing = Pricing.of(vars(options))
         return EventQueue(pricing.links(num_nodes), pricing.step_seconds() or DEFAULT_STEP_SECONDS)
     sampling = sampling_of(strategy, num_nodes)
+    if is_shaped_by_failures(options, strategy, num_nodes):
+        faults = FaultModel(pricing.links(num_nodes), pricing.step_seconds(), options)
+        return FaultySampled(sampling.size, faults) if sampling else Faulty(faults)
     return Sampled(sampling.size) if sampling else Membership()
+
+
+def is_shaped_by_failures(options: Options, strategy: Strategy, num_nodes: int) -> bool:
+    """Says whether the failures of a simulated network decide who takes part in this run's rounds."""
+    pricing = Pricing.of(vars(options))
+    if options.join or options.replay or not pricing.names_links:
+        return False
+    return goes_on_after_failures(strategy, pricing.links(num_nodes))

@@ -69,7 +69,30 @@ def corrections(settings: Mapping[str, Any], version: int) -> list[str]:
         said.append("BatchNorm's statistics are now estimated on batches that the nodes have trained on.")
     if _name(settings, "strategy") in ("fedbuff", "decoupled-diloco"):
         said.append("The result of this run will now include the updates that the server still holds at its end.")
+    if _has_failures(settings) and not _is_asynchronous(settings):
+        said.append(
+            "The network's failures now cost this run work, and not only a wait. If its rounds can go on without a "
+            "node, they will from here on. Otherwise its time includes the steps that it would have to take again."
+        )
     return said
+
+
+def _has_failures(settings: Mapping[str, Any]) -> bool:
+    network = settings.get("network")
+    if not isinstance(network, Mapping):
+        return False
+    file = _lower_keys(network)
+    sections = [file, *map(_lower_keys, _lower_keys(file.get("sites")).values())]
+    return any(not is_null(section.get("failures")) for section in sections)
+
+
+def _lower_keys(section: Any) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in section.items()} if isinstance(section, Mapping) else {}
+
+
+def _is_asynchronous(settings: Mapping[str, Any]) -> bool:
+    """Every asynchronous strategy had this option, a user's own too."""
+    return "strategy.grace" in settings
 
 
 def _from_1(settings: Mapping[str, Any]) -> Settings:
