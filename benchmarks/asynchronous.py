@@ -62,7 +62,7 @@ ROWS = {
 }
 
 
-def on_text(part, out, search):
+def on_text(part, out, search, rows):
     out.mkdir(parents=True, exist_ok=True)
     text = text_workload.write_text(out / "text.txt")
     compare = functools.partial(
@@ -75,9 +75,12 @@ def on_text(part, out, search):
         diagnostics_interval=2000,
         network=UNEQUAL if part == "speeds" else FAILING,
         step_time="1s",
+        checkpoint_seconds=30,  # That suits nodes which fail this often.
         progress=False,
     )
     for number, (row, settings) in enumerate(ROWS[part].items()):
+        if rows and row not in rows:
+            continue
         best = settings[0]
         if search:
             losses = [each["val_loss"] for each in compare(settings, out=out / f"{part}-{number}-search").rows]
@@ -162,9 +165,13 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=["speeds", "failures", "live", "scale"])
     parser.add_argument("--out", type=Path, default=Path("runs/asynchronous"))
     parser.add_argument("--search", action="store_true", help="try all settings of each row first")
+    parser.add_argument("--rows", nargs="+", default=[], help="run only these rows")
     arguments = parser.parse_args()
+    unknown = set(arguments.rows) - set(ROWS.get(arguments.part, ()))
+    if unknown:
+        parser.error(f"{arguments.part} has no row {min(unknown)}")
     if arguments.part in ROWS:
-        on_text(arguments.part, arguments.out, arguments.search)
+        on_text(arguments.part, arguments.out, arguments.search, arguments.rows)
     elif arguments.search:
         parser.error(f"{arguments.part} has no settings to search")
     else:
