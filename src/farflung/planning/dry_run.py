@@ -23,8 +23,9 @@ from farflung.models.meta import META, MetaMode
 from farflung.nodes.consensus import Consensus
 from farflung.nodes.nodes import Nodes
 from farflung.optim.factory import OptimizerFactory
+from farflung.rounds.faulty_rounds import FaultyRounds
 from farflung.rounds.sampled import Cohorts, sampling_of
-from farflung.strategies.core import Context, RunSettings, Stage, Strategy
+from farflung.strategies.core import Context, RunSettings, Stage, Strategy, Sync
 from farflung.strategies.pipeline import Pipeline
 from farflung.training.length import RunLength
 
@@ -67,8 +68,8 @@ class DryStages:
         h = getattr(self.strategy, "h", None)
         return min(self.length.max_steps, 2 * (h if isinstance(h, int) else _STEPS_OF_A_ROUND) + 2)
 
-    def run(self, steps: int) -> DryRun:
-        """Takes so many steps as the first node, with all others elsewhere."""
+    def run(self, steps: int, rounds: FaultyRounds | None = None) -> DryRun:
+        """Takes so many steps as the first node, with all others elsewhere. With `rounds`, nodes fail."""
         traffic = {}
         distinct: dict[Events, Events] = {}
         threads = Threads()
@@ -81,11 +82,17 @@ class DryStages:
             shared = tensor_bytes(pipeline.export_shared()["stages"])
             inbox = 0
             cohorts = Cohorts(sampling, pipeline, range(1)) if sampling else None
+            if rounds:
+                rounds.attach(pipeline)
             measured_step = min(steps, self.first_steps)
             for step in range(1, steps + 1):
                 if cohorts and cohorts.changes_at(step):
                     cohorts.assign(step)
+                if rounds:
+                    rounds.begin_step(step)
                 events = pipeline.run(step, self._rate(step))
+                if rounds:
+                    events = rounds.end_step(events)
                 if events:
                     traffic[step] = distinct.setdefault(events, events)
                 if step == measured_step:
@@ -195,7 +202,8 @@ class _Pipeline(Pipeline):
 
     def _run_stage(self, stage: Stage | Callable[[Context], None]) -> None:
         ledger = self.ctx.comm.ledger
-        key = stage.traffic_key(self.ctx) if isinstance(stage, Stage) else None
+        members_vary = isinstance(stage, Sync) and self.ctx.attendance is not None
+        key = stage.traffic_key(self.ctx) if isinstance(stage, Stage) and not members_vary else None
         if (id(stage), key) in self._sent:
             for sent in self._sent[id(stage), key]:
                 ledger.record_collective(sent)

@@ -129,7 +129,7 @@ def make_monitors(
     evaluator = Evaluator(
         options, consensus, load_consensus, engine, replica.ctx.threads, comm, world, loss, data.batcher
     )
-    traffic = TrafficRecorder(job.pricing, replica.comm.ledger, nodes, folder, options.seed)
+    traffic = TrafficRecorder(job.pricing, replica.comm.ledger, nodes, folder, options, data.length.steps_per_epoch)
     write = functools.partial(write_row, folder, traffic, observer)
     metrics = MetricsLog(options, nodes, comm, replica.comm.ledger, world, write, lambda: membership.tokens)
 

@@ -31,6 +31,7 @@ from farflung.training.devices import choose_device, nccl_refusal
 from farflung.training.initial_model import initial_model
 from farflung.training.job_facts import content_facts, model_facts, network_facts, optimizer_facts
 from farflung.training.length import RunLength, run_length
+from farflung.training.memberships import is_shaped_by_failures
 from farflung.training.process_layout import check_sharding, choose_layout
 from farflung.training.saved_inputs import brings_own_base, datasets_for, inputs_record
 
@@ -103,8 +104,8 @@ class Job:
             self.traits |= refusals.traits_of(options, self.strategy, trial)
             refusals.refuse(self.traits, self.strategy)
             self.facts |= optimizer_facts(trial)
-        if self.is_asynchronous:
-            self.facts |= network_facts(self.pricing, self.num_nodes)
+        if self.is_asynchronous or is_shaped_by_failures(options, self.strategy, self.num_nodes):
+            self.facts |= network_facts(self.pricing, self.num_nodes, in_lock_step=not self.is_asynchronous)
         if self.layout.mesh:
             check_sharding(self.layout.mesh, self.model, self.strategy, trial)
         if options.autocast and self.dtype != torch.float32:

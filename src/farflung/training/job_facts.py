@@ -40,11 +40,12 @@ def optimizer_facts(optimizer: Optimizer) -> dict[str, Any]:
     return facts
 
 
-def network_facts(pricing: Pricing, num_nodes: int) -> dict[str, str]:
-    """Describes the network of an asynchronous run. A run in lock step is only priced on its network."""
+def network_facts(pricing: Pricing, num_nodes: int, in_lock_step: bool) -> dict[str, str]:
+    """Describes a network that shapes the run's weights. Any other run is only priced on its network."""
     network = pricing.links(num_nodes)
+    fingerprint = network.lock_step_fingerprint if in_lock_step else network.fingerprint
     return {
-        "the network that drives it": f"{network.description} (fingerprint {network.fingerprint})",
+        "the network that drives it": f"{network.description} (fingerprint {fingerprint})",
         "the step time that drives it": f"{pricing.step_seconds() or DEFAULT_STEP_SECONDS:.9g} s",
     }
 

@@ -87,6 +87,7 @@ class Context:
         counts: [K], the number of labels behind each node's gradient.
         layout: `layout.views(flat)` gives [..., D] as one view per tensor.
         placement: where a node's weights lie, for an elementwise stage that must look beyond its device's part.
+        up_to_date: the nodes that need no download for a round that they have missed, since healing has counted it.
         period: the current H, which a stage may set for the diagnostics.
         findings: figures that a stage wants in the run's summary.
     """
@@ -104,6 +105,7 @@ class Context:
         self.node_ids, self.num_nodes, self.layout = comm.ids[: len(nodes)], comm.num_nodes, nodes.layout
         self.placement = nodes.placement
         self.attendance: Attendance | None = None
+        self.up_to_date: Sequence[int] = ()
         self.period: int | None = None
         self.findings: dict[str, Any] = {}
         self.nodes = nodes

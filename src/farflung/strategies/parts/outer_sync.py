@@ -148,7 +148,7 @@ class OuterSync(Sync[Prepared]):
         part = self.parts[fragment]
         here = ctx.rows_of(members)
         outer = self.outer
-        returning = {*members} & {*self.shared.behind.get(fragment, ())}
+        returning = ({*members} & {*self.shared.behind.get(fragment, ())}) - {*ctx.up_to_date}
         if returning:
             state = [outer.anchor[span] for span in part.spans], outer.optimizer.state_of(part)
             ctx.comm.catch_up(len(returning), tensors_in(state))
