@@ -41,6 +41,7 @@ CORRECTIONS = {
     "v2/runs/val-split": "BatchNorm's statistics are now estimated",
     "v2/runs/bfloat16": "add up in float32",
     "v2/runs/fedbuff": "updates that the server still holds",
+    "v2/runs/diloco-failures": "failures now cost this run work",
     "v1/runs/diloco": "A test set is scored only once",
 }
 
@@ -102,7 +103,8 @@ def test_a_stored_run_resumes(run, capsys):
     expected = load_file(run / "expected.safetensors")
     if correction := CORRECTIONS.get(name_of(run)):
         assert said.count(correction) == 1
-    if name_of(run).startswith("v2/runs/schedule-"):  # The release stood still, at a rate of 0.
+    # The release stood still at a rate of 0, and lost no work by a failure.
+    if name_of(run).startswith(("v2/runs/schedule-", "v2/runs/diloco-failures")):
         assert not torch.allclose(weights["2.weight"], expected["2.weight"], rtol=0, atol=1e-3)
     else:
         compared = [name for name in expected if not (name_of(run) == "v2/runs/val-split" and ".running_" in name)]

@@ -150,7 +150,7 @@ def test_a_run_keeps_its_network_file_and_is_priced_anew_without_training(workdi
     assert read_summary(workdir / "b")["simulated_seconds"] == read_summary(workdir / "a")["simulated_seconds"]
     assert main(["resume", "a", "--bandwidth", "1", "Gbps"]) == 0
     assert read_summary(workdir / "a")["waiting_seconds"] == pytest.approx(2 * 1.5 * 4 * 101_770 / 125e6)
-    assert json.loads((workdir / "a" / "traffic.jsonl").read_text().splitlines()[0])["format_version"] == 2
+    assert json.loads((workdir / "a" / "traffic.jsonl").read_text().splitlines()[0])["format_version"] == 3
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from farflung.errors import require_format
 from farflung.network.timeline import Moment, State, Timeline
 from farflung.runfolder.files import read_records
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _Seconds = Annotated[float, Field(ge=0, lt=1e100)]
 
 

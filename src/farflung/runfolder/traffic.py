@@ -14,7 +14,7 @@ from farflung.network.timeline import Timeline
 from farflung.runfolder.files import read_records, write_bytes
 from farflung.runfolder.migrations.traffic import header_from_1
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclasses.dataclass(frozen=True)

@@ -40,6 +40,7 @@ jobs:
   async-diloco: --strategy async-diloco --strategy.h 3 --strategy.compress int4 --network sites-2.yaml
   fedbuff: --strategy fedbuff --strategy.h 2 --strategy.outer-momentum 0.5 --network sites-2.yaml
   decoupled-diloco: --strategy decoupled-diloco --strategy.h 2 --network sites-2.yaml
+  diloco-failures: --strategy diloco --strategy.h 2 --network sites-2.yaml --step-time 1s
   own-stages: --strategy stored_objects.TwiceSmoothed
   two-processes: --strategy.h 5 --processes 2
   defaults: --lr none --warmup-steps none --schedule-steps 250 --val-interval none --val-size none --log-interval 50

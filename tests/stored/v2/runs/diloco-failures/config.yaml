@@ -1,0 +1,148 @@
+format_version: 1
+strategy: diloco
+strategy.h: 2
+strategy.outer_lr: 0.7
+strategy.outer_momentum: 0.9
+strategy.outer_nesterov: true
+strategy.outer_optimizer: null
+strategy.outer_schedule: null
+strategy.compress: null
+strategy.density: null
+strategy.aggregate: mean
+strategy.fragments: null
+strategy.pattern: strided
+strategy.delay: 0
+strategy.mixing: null
+strategy.eager: false
+strategy.participation: null
+strategy.proximal: 0.0
+optimizer: adamw
+optimizer.betas:
+- 0.9
+- 0.999
+optimizer.eps: 1.0e-08
+optimizer.weight_decay: 0.01
+optimizer.amsgrad: false
+optimizer.maximize: false
+optimizer.foreach: null
+optimizer.capturable: false
+optimizer.differentiable: false
+optimizer.fused: null
+lr: 0.01
+param_groups: null
+clip_norm: null
+schedule: cosine
+schedule.floor: 0.0
+warmup_steps: 2
+warmup_epochs: null
+outage_probability: null
+outages: null
+model: stored_objects.network
+tokenizer: null
+lora: null
+init_from: null
+val_nodes: 16
+bn_batches: null
+label_smoothing: 0.0
+data: fashion-mnist-sample
+data_dir: null
+partition: iid
+subset: 96
+val_split: null
+skip_test: false
+loader_workers: 0
+pin_memory: false
+prefetch: null
+normalize: null
+image_size: null
+skip_bad_images: false
+augment: none
+crop_padding: null
+randaugment_depth: null
+randaugment_magnitude: null
+mixup: null
+num_nodes: 3
+batch_size: 8
+total_batch_size: null
+micro_batch_size: null
+drop_last: false
+shuffle: true
+steps_per_epoch: null
+seed: 0
+edition: 2
+max_steps: 7
+epochs: null
+max_tokens: null
+schedule_steps: 12
+schedule_epochs: null
+dtype: float64
+autocast: null
+engine: auto
+activation_checkpointing: false
+compile: false
+memory_check: true
+deterministic: false
+loss_scale: null
+loss_scale_growth: null
+loss_scale_backoff: null
+loss_scale_interval: null
+loss_scale_retries: null
+val_interval: 0
+val_epochs: null
+val_at_start: false
+val_batch_size: null
+val_size: 20
+target_accuracy: null
+target_loss: null
+bandwidth: null
+latency: null
+network:
+  format_version: '2'
+  sites:
+    near:
+      nodes: '2'
+      bandwidth: 100kbit
+      latency: 0.5s
+    far:
+      nodes: '1'
+      slowdown: '2'
+      failures:
+        mean_time_between: 6s
+        time_to_return: 2s
+  between:
+    bandwidth: 50kbit
+    latency: 1s
+  jitter: '0.1'
+  server:
+    site: near
+    bandwidth: 200kbit
+step_time: 1s
+processes: null
+devices_per_node: 1
+sharding: null
+mesh: null
+device: cpu
+backend: null
+timeout: 600.0
+join: null
+nodes: null
+bind: null
+replay: null
+log_interval: 4
+log_nodes: false
+diagnostics_interval: null
+diagnostics_per_layer: false
+wandb: null
+wandb_project: null
+wandb_entity: null
+wandb_tags: null
+run_name: null
+export_nodes: false
+snapshot_interval: null
+profile: false
+tensorboard: false
+checkpoint_interval: null
+checkpoint_epochs: null
+checkpoint_steps: null
+checkpoint_seconds: null
+keep_checkpoints: null
