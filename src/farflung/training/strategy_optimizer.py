@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from farflung._util.threads import Threads
 from farflung._util.trees import map_tensors, onto
 from farflung.comm.comm import Comm
 from farflung.errors import BadInputError, RunFailedError, require_format
+from farflung.frameworks.callers import is_being_prepared, register_with_caller
+from farflung.frameworks.checkpointing import Checkpointing
 from farflung.nodes.modules import tensors_of, trainable
 from farflung.rounds.membership import Membership, Turn
 from farflung.runfolder.checkpoint import SHARED, node_key
@@ -25,6 +27,7 @@ from farflung.runfolder.sameness import require_hosts_agree
 from farflung.strategies.catalog import default_options, describe_strategy
 from farflung.strategies.core import SHORT_RUN, Context, RunSettings, Strategy
 from farflung.strategies.growing import Growth
+from farflung.strategies.parts.stages import Clip
 from farflung.training import refusals, wrapped_optimizers
 from farflung.training.adoption import AdoptedModel
 from farflung.training.own_loop import OwnLoop
@@ -44,6 +47,7 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
             was absent in the run that is replayed. The loop may then leave out its passes, but not `step()`.
         syncs, bytes_sent_per_node: the totals in the ledger so far.
         curves: what the strategy's stages logged in the last step.
+        checkpointing: what a framework saves through, where the nodes are processes that go in lock step.
     """
 
     def __init__(
@@ -74,6 +78,11 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
         self._build(())
         self._leave = weakref.finalize(self, loop.leave, membership) if membership.held else None
         wrapped_optimizers.register(self, model, inner)
+        self.checkpointing: Checkpointing | None = None
+        if model.between.size > 1 and not model.place and not membership.node_steps:
+            may_clip = plan.clip_norm is None and _clips_own_gradient(self._replica.pipeline.stages)
+            self.checkpointing = Checkpointing(self, model.model, model.between, self._strategy.identical, may_clip)
+        self._meet_framework()
         for mode in ("train", "eval"):
             if hasattr(inner, mode):
                 vars(self)[mode] = functools.partial(_switch_mode, weakref.ref(self), mode)
@@ -110,6 +119,9 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
         Args:
             count: how many labels the gradient is a mean over, where nodes differ in that.
         """
+        self._meet_framework()
+        if self.checkpointing:  # If the model still holds the consensus, the gradient is for that.
+            self.checkpointing.own_weights = None
         with torch.enable_grad():
             loss = closure() if closure else None
         if self._turn is None and self.steps == self._loop.max_steps:
@@ -173,6 +185,10 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
         except BaseException:
             self.leave()
             raise
+
+    def _meet_framework(self) -> None:
+        if self.checkpointing:
+            register_with_caller(self.checkpointing)
 
     # Turns.
 
@@ -262,12 +278,10 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
 
         It holds the node's weights and buffers too, since `wrap` replaces any that were loaded before it.
         """
-        self._pull()
-        nodes = self._replica.nodes
-        trained = set(map(id, nodes.parameters[0]))
-        named = self._model.module.named_parameters(remove_duplicate=False)
-        frozen = {name for name, tensor in named if id(tensor) not in trained}
-        model = {name: tensor for name, tensor in tensors_of(self._model.module).items() if name not in frozen}
+        self._meet_framework()
+        if self.checkpointing and self.checkpointing.all_states:
+            return self.checkpointing.all_states
+        weights = self.node_weights()
         self._loop.write_record(self._membership)
         with self._membership.saving():
             trees = self._replica.state_dict()
@@ -282,14 +296,19 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
             **({"shard": self._model.place} if self._model.place else {}),
             "steps": self._membership.step,
             "rates": [group["lr"] for group in self.param_groups],
-            "trained": nodes.layout.names,
-            "model": model | nodes.export_weights(0, wanted=True),  # With the digits that 16 bits cut off.
+            "trained": self._replica.nodes.layout.names,
+            "model": weights,
             "shared": shared,
             "own": _without(trees[node_key(self.node)], "weights", "buffers"),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads what `state_dict` gave on this node, with the node's weights."""
+        self._meet_framework()
+        if is_being_prepared():
+            return
+        if self.checkpointing:
+            state_dict = self.checkpointing.own_part(state_dict)
         strategy = self._strategy
         if isinstance(state_dict.get("strategy"), dict):
             require_format("This state", state_dict.get("format_version"), FORMAT_VERSION)
@@ -317,7 +336,29 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
             self._replica.load_state_dict(self._trees_in(state_dict, trained))
             for group, rate in zip(self.param_groups, state_dict["rates"], strict=True):
                 group["lr"] = rate
+        if self.checkpointing:
+            self.checkpointing.own_weights = None
         self._restart_turns()
+
+    def node_weights(self) -> dict[str, Tensor]:
+        """This node's own trainable weights and buffers, also while a framework has the consensus in the model."""
+        if self.checkpointing and self.checkpointing.own_weights is not None:
+            return self.checkpointing.own_weights
+        self._pull()
+        nodes = self._replica.nodes
+        trained = set(map(id, nodes.parameters[0]))
+        named = self._model.module.named_parameters(remove_duplicate=False)
+        frozen = {name for name, tensor in named if id(tensor) not in trained}
+        model = {name: tensor for name, tensor in tensors_of(self._model.module).items() if name not in frozen}
+        return model | nodes.export_weights(0, wanted=True)  # With the digits that 16 bits cut off.
+
+    def load_node_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Loads what `node_weights` gave, and leaves all other state as it is."""
+        self._pull()
+        nodes = self._replica.nodes
+        self._model.module.load_state_dict(weights, strict=False)
+        nodes.import_weights(0, {name: weights[name] for name in nodes.layout.names})
+        self._model.push()
 
     def _require_own(self, state_dict: dict[str, Any], strategy: Strategy) -> None:
         ours = {
@@ -369,6 +410,12 @@ def _own_turns(replica: Replica, max_steps: int | None) -> Iterator[Turn]:
     replica.membership.finish()
 
 
+def _clips_own_gradient(stages: list[Any]) -> bool:
+    """Whether the stages clip only the gradient as it comes, and to the norm as it is given."""
+    clips = [stage for stage in stages if isinstance(stage, Clip)]
+    return all(clip is stages[0] and not clip.per_root_of_nodes for clip in clips)
+
+
 def _without(tree: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in tree.items() if key not in keys}
 
@@ -376,5 +423,7 @@ def _without(tree: dict[str, Any], *keys: str) -> dict[str, Any]:
 def _switch_mode(wrapped: Callable[[], Any], mode: str, *arguments: Any, **keywords: Any) -> Any:
     """Calls `train` or `eval` of the inner optimizer, which may change the weights as its step does."""
     outer = wrapped()
+    if outer.checkpointing:
+        outer.checkpointing.restore_node()
     with outer._replica.nodes.updating():
         return getattr(outer._inner, mode)(*arguments, **keywords)

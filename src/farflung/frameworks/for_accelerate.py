@@ -1,0 +1,83 @@
+"""Hooks with which accelerate's `save_state` saves the consensus and every node's state, and `load_state` loads it."""
+
+import collections
+import warnings
+import weakref
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from farflung.comm.roll_call import all_arrive
+from farflung.frameworks.checkpointing import Checkpointing, without_shared
+from farflung.frameworks.node_states import file_name, write_state
+from farflung.nodes.modules import tensors_of
+
+PATIENCE_SECONDS = 20.0
+
+_REGISTERED: weakref.WeakKeyDictionary[Any, list["_Hooks"]] = weakref.WeakKeyDictionary()
+
+
+def register(accelerator: Any, checkpointing: Checkpointing, function: str, folder: str | None) -> None:
+    """`function` is the accelerator's method that is calling, and `folder` the checkpoint that it is at."""
+    registered = _REGISTERED.setdefault(accelerator, [])
+    in_use = [hooks.checkpointing() for hooks in registered if hooks.checkpointing()]
+    if checkpointing in in_use:
+        return
+    hooks = _Hooks(checkpointing, len(in_use))
+    registered.append(hooks)
+    accelerator.register_save_state_pre_hook(hooks.save)
+    accelerator.register_load_state_pre_hook(hooks.load)
+    # Without device placement, `prepare` does not call the optimizer, and this call's hooks have run already.
+    if folder and function == "save_state":
+        hooks.save([], [], folder)
+        _warn_of_own_model("With device_placement=False, the first save_state cannot save the consensus")
+    if folder and function == "load_state":
+        hooks.load([], folder)
+
+
+class _Hooks:
+    """Each process writes its own node's file, as it does with its random state, and waits for no other to do so."""
+
+    def __init__(self, checkpointing: Checkpointing, number: int) -> None:
+        self.checkpointing = weakref.ref(checkpointing)
+        self._file_name = file_name(checkpointing.transport.rank, number)
+        self._saves_at: collections.Counter[int] = collections.Counter()
+
+    def save(self, models: list[nn.Module], weights: list[dict[str, Any]], folder: str) -> None:
+        checkpointing = self.checkpointing()
+        if checkpointing is None:
+            return
+        write_state(Path(folder, self._file_name), without_shared(checkpointing.optimizer.state_dict()))
+        if not models:
+            return
+        step = checkpointing.optimizer.steps
+        self._saves_at[step] += 1
+        # Many scripts call `save_state` only in the main process.
+        if all_arrive(f"{checkpointing.name}/{step}/{self._saves_at[step]}", PATIENCE_SECONDS):
+            _put_consensus(checkpointing, weights)
+        else:
+            _warn_of_own_model(
+                f"Not every process has called save_state within {PATIENCE_SECONDS:g} s, and a resume needs them all"
+            )
+
+    def load(self, models: list[nn.Module], folder: str) -> None:
+        checkpointing = self.checkpointing()
+        if checkpointing:
+            checkpointing.file_to_load = Path(folder, self._file_name)
+
+
+def _put_consensus(checkpointing: Checkpointing, weights: list[dict[str, Any]]) -> None:
+    """Finds the model's tensors by their memory, since the modules around it change their names."""
+    consensus = checkpointing.optimizer.consensus()
+    own = tensors_of(checkpointing.model)
+    names = checkpointing.optimizer.node_weights()
+    means = {(own[name].data_ptr(), own[name].shape): consensus[name].clone() for name in names}
+    for state in weights:
+        for name, tensor in state.items():
+            if hasattr(tensor, "data_ptr"):
+                state[name] = means.get((tensor.data_ptr(), tensor.shape), tensor)
+
+
+def _warn_of_own_model(cause: str) -> None:
+    warnings.warn(f"{cause}. The model in this checkpoint is one node's own.", stacklevel=1)
