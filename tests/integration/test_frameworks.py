@@ -4,6 +4,7 @@ The rounds have 4 steps, so the saves after steps 3 and 6 are in mid-round.
 """
 
 import copy
+import gc
 import shutil
 import warnings
 from functools import partial
@@ -17,6 +18,7 @@ from torch import distributed, nn
 from torch.utils.data import DataLoader, SequentialSampler
 
 import farflung
+from farflung.frameworks import checkpointing
 
 pytestmark = pytest.mark.slow
 
@@ -72,7 +74,7 @@ def dealt_in_turn():
 def with_accelerate(folder, rank):
     from accelerate import Accelerator
 
-    from farflung.frameworks import for_accelerate
+    gc.freeze()
 
     def run(saves=(), resume=None, trains=True, **options):
         accelerator = Accelerator(cpu=True, **options)
@@ -101,9 +103,9 @@ def with_accelerate(folder, rank):
     assert_same(run(resume=folder / "3"), unbroken, 0)
     assert_same(run(resume=folder / "3", device_placement=False), unbroken, 0)
 
-    for_accelerate.PATIENCE_SECONDS = 0.1
+    checkpointing.PATIENCE_SECONDS = 0.1
     if rank == 0:
-        with pytest.warns(UserWarning, match="Not every process has called save_state"):
+        with pytest.warns(UserWarning, match="Not every process has come to this save"):
             run(saves=[2])
         run(resume=folder / "2", trains=False)
     else:
@@ -114,6 +116,8 @@ def with_accelerate(folder, rank):
 
 def with_trainer(folder, rank):
     from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    gc.freeze()
 
     class Scoring(nn.Module):
         def __init__(self):
@@ -132,6 +136,10 @@ def with_trainer(folder, rank):
             self.first_weights = vars(self).get("first_weights") or plain(model.state_dict())
             self.counts_all_tokens = args.average_tokens_across_devices
 
+    class SavingAtStep2(TrainerCallback):
+        def on_step_end(self, args, state, control, **given):
+            control.should_save = state.global_step == 2
+
     samples = [{"inputs": inputs, "labels": label} for inputs, label in dealt_in_turn()]
 
     def make(name, strategy=STRATEGY, **options):
@@ -143,8 +151,10 @@ def with_trainer(folder, rank):
         trainer = InOrder(model, arguments, train_dataset=samples, eval_dataset=samples, optimizers=optimizers)
         return trainer, optimizers[0]
 
-    def run(name, resume=None, **options):
+    def run(name, resume=None, callback=None, **options):
         trainer, optimizer = make(name, **options)
+        if callback:
+            trainer.add_callback(callback)
         trainer.train(resume_from_checkpoint=resume and str(folder / resume))
         distributed.barrier()
         assert_trained(optimizer, rank)
@@ -189,6 +199,16 @@ def with_trainer(folder, rank):
     shutil.copytree(folder / "host0" / "checkpoint-3", folder / f"copy{rank}")
     assert_same(run(f"host{rank}", resume=f"copy{rank}")[1], unbroken, 0)
 
+    run("asked", callback=SavingAtStep2(), save_strategy="no")
+    assert_same(saved("asked/checkpoint-2"), consensus_after(2))
+    assert_same(run("resumed", resume="asked/checkpoint-2")[1], unbroken, 0)
+
+    run("light", save_only_model=True)
+    assert_same(saved("light/checkpoint-3"), consensus_after(3))
+    assert not [*folder.glob("light/*/farflung-*")]
+    with pytest.warns(UserWarning, match="has no optimizer"):
+        make("resumed")[0].train(resume_from_checkpoint=str(folder / "light/checkpoint-3"))
+
     with pytest.warns(UserWarning, match="Set max_grad_norm=0"):
         make("ddp", farflung.DDP(), max_grad_norm=1, save_strategy="no")[0].train()
     with warnings.catch_warnings():
@@ -199,6 +219,8 @@ def with_trainer(folder, rank):
 def with_lightning(folder, rank):
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+
+    gc.freeze()
 
     class Module(lightning.LightningModule):
         def __init__(self, fails_at=None):

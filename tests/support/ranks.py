@@ -1,5 +1,6 @@
 """Runs a function as several ranks, and fails with the error that came first."""
 
+import gc
 import time
 import traceback
 
@@ -11,6 +12,7 @@ def run_on_ranks(function, size=2, agent=None):
     """Gives each rank's result. The errors of the other ranks only say that they have lost the one that failed."""
 
     def timed(rank):
+        gc.freeze()  # Each `wrap` walks through all objects, which takes long with those of torch among them.
         try:
             result = function(rank)
             if distributed.is_initialized():

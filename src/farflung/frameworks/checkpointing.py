@@ -1,6 +1,8 @@
 """What a framework's checkpoint needs of a wrapped optimizer: the consensus as its model, and every node's state."""
 
+import collections
 import secrets
+import warnings
 import weakref
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -10,13 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from farflung._util.trees import map_tensors
+from farflung.comm.roll_call import all_arrive
 from farflung.comm.transport import Transport
 from farflung.errors import BadInputError
-from farflung.frameworks.node_states import read_state, send_state
+from farflung.frameworks.node_states import read_state, send_state, write_state
 from farflung.nodes.modules import tensors_of
 from farflung.runfolder.checksums import checksum
 
 State = dict[str, Any]
+
+PATIENCE_SECONDS = 20.0
 
 
 class Wrapped(Protocol):
@@ -39,7 +44,6 @@ class Checkpointing:
 
     Attributes:
         transport: leads to the other nodes. Each rank is the node of that number.
-        name: the same in all processes, and unlike that of any other optimizer.
         averages_gradients: the nodes keep the same weights, as under DDP.
         may_clip: clipping each node's own gradient before `step` does just what `clip_norm` would.
         own_weights: while the model holds the consensus, the node's own weights and buffers.
@@ -53,13 +57,30 @@ class Checkpointing:
         self.optimizer: Wrapped = weakref.proxy(optimizer)
         self.model = model
         self.transport = transport
-        self.name = transport.share(secrets.token_hex(8))[0]
         self.averages_gradients = averages_gradients
         self.may_clip = may_clip
         self.own_weights: dict[str, Tensor] | None = None
         self.all_states: State | None = None
         self.file_to_load: Path | None = None
         self._checksum_of_consensus = ""
+        self._name = transport.share(secrets.token_hex(8))[0]
+        self._roll_calls_at: collections.Counter[int] = collections.Counter()
+
+    def all_are_saving(self) -> bool:
+        """Whether every process calls this at this step. If not, it warns, and the save must not communicate."""
+        step = self.optimizer.steps
+        self._roll_calls_at[step] += 1
+        if all_arrive(f"{self._name}/{step}/{self._roll_calls_at[step]}", PATIENCE_SECONDS):
+            return True
+        warnings.warn(
+            f"Not every process has come to this save within {PATIENCE_SECONDS:g} s, so its model may be one node's "
+            "own. It can be resumed only if every process saves.",
+            stacklevel=2,
+        )
+        return False
+
+    def write_own_state(self, file: Path) -> None:
+        write_state(file, _without_shared(self.optimizer.state_dict()))
 
     def load_consensus(self) -> None:
         """Puts the consensus into the model, unless it is there. Every process must call it."""
@@ -82,7 +103,7 @@ class Checkpointing:
         """Gives those ranks the state of one node after another. Every process must run it to its end."""
         own = self.optimizer.state_dict()
         for node in range(self.transport.size):
-            state = send_state(self.transport, without_shared(own), node, ranks)
+            state = send_state(self.transport, _without_shared(own), node, ranks)
             if state is not None:
                 yield state
 
@@ -127,7 +148,7 @@ def checkpointing_of(optimizer: Any) -> Checkpointing | None:
     return None
 
 
-def without_shared(state: State) -> State:
+def _without_shared(state: State) -> State:
     """Leaves out what all nodes have in common, which the framework saves with rank 0's optimizer."""
     return {key: value for key, value in state.items() if key != "shared"}
 

@@ -1,6 +1,5 @@
 """Hooks with which accelerate's `save_state` saves the consensus and every node's state, and `load_state` loads it."""
 
-import collections
 import warnings
 import weakref
 from pathlib import Path
@@ -8,12 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from farflung.comm.roll_call import all_arrive
-from farflung.frameworks.checkpointing import Checkpointing, without_shared
-from farflung.frameworks.node_states import file_name, write_state
+from farflung.frameworks.checkpointing import Checkpointing
+from farflung.frameworks.node_states import file_name
 from farflung.nodes.modules import tensors_of
-
-PATIENCE_SECONDS = 20.0
 
 _REGISTERED: weakref.WeakKeyDictionary[Any, list["_Hooks"]] = weakref.WeakKeyDictionary()
 
@@ -31,7 +27,7 @@ def register(accelerator: Any, checkpointing: Checkpointing, function: str, fold
     # Without device placement, `prepare` does not call the optimizer, and this call's hooks have run already.
     if folder and function == "save_state":
         hooks.save([], [], folder)
-        _warn_of_own_model("With device_placement=False, the first save_state cannot save the consensus")
+        warnings.warn("With device_placement=False, the first save_state saves one node's own model.", stacklevel=1)
     if folder and function == "load_state":
         hooks.load([], folder)
 
@@ -42,24 +38,14 @@ class _Hooks:
     def __init__(self, checkpointing: Checkpointing, number: int) -> None:
         self.checkpointing = weakref.ref(checkpointing)
         self._file_name = file_name(checkpointing.transport.rank, number)
-        self._saves_at: collections.Counter[int] = collections.Counter()
 
     def save(self, models: list[nn.Module], weights: list[dict[str, Any]], folder: str) -> None:
         checkpointing = self.checkpointing()
         if checkpointing is None:
             return
-        write_state(Path(folder, self._file_name), without_shared(checkpointing.optimizer.state_dict()))
-        if not models:
-            return
-        step = checkpointing.optimizer.steps
-        self._saves_at[step] += 1
-        # Many scripts call `save_state` only in the main process.
-        if all_arrive(f"{checkpointing.name}/{step}/{self._saves_at[step]}", PATIENCE_SECONDS):
+        checkpointing.write_own_state(Path(folder, self._file_name))
+        if models and checkpointing.all_are_saving():  # Many scripts save only in the main process.
             _put_consensus(checkpointing, weights)
-        else:
-            _warn_of_own_model(
-                f"Not every process has called save_state within {PATIENCE_SECONDS:g} s, and a resume needs them all"
-            )
 
     def load(self, models: list[nn.Module], folder: str) -> None:
         checkpointing = self.checkpointing()
@@ -77,7 +63,3 @@ def _put_consensus(checkpointing: Checkpointing, weights: list[dict[str, Any]]) 
         for name, tensor in state.items():
             if hasattr(tensor, "data_ptr"):
                 state[name] = means.get((tensor.data_ptr(), tensor.shape), tensor)
-
-
-def _warn_of_own_model(cause: str) -> None:
-    warnings.warn(f"{cause}. The model in this checkpoint is one node's own.", stacklevel=1)

@@ -39,6 +39,12 @@ class TrainNodes(TrainerCallback):
             # It would make all nodes wait for each other in every step, and scale each one's loss by the others' data.
             args.average_tokens_across_devices = False
             self._has_changed_arguments = True
+        if state.global_step and not checkpointing.optimizer.steps:
+            warnings.warn(
+                "This checkpoint has no optimizer, so the strategy's state is still that of the weights before it. "
+                "To go on from its model, load that before wrap.",
+                stacklevel=1,
+            )
         if args.max_grad_norm and not checkpointing.may_clip:
             warnings.warn(
                 f"Trainer clips each node's own gradient to {args.max_grad_norm:g} before the strategy gets it, which "
@@ -63,19 +69,19 @@ class TrainNodes(TrainerCallback):
 
 
 class SaveConsensus(TrainerCallback):
-    """Does all that communicates before `Trainer` saves, which only some processes do.
+    """Does all that communicates before `Trainer` writes a checkpoint, which only some processes do.
 
     The nodes' files wait in a folder beside the checkpoints. So a run that is killed while they travel leaves no
     half checkpoint, and has not yet deleted the one before it.
     """
 
     def __init__(self) -> None:
-        self._has_collected = False
         self._is_evaluating = False
+        self._has_prepared_save = False
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        self._has_collected = False
         self._is_evaluating = False
+        self._has_prepared_save = False
 
     on_train_begin = on_step_begin
 
@@ -84,18 +90,19 @@ class SaveConsensus(TrainerCallback):
         if checkpointing is None:
             return
         self._is_evaluating |= control.should_evaluate
-        # At the end, the consensus must come before the best model that `Trainer` may load over it.
-        if control.should_evaluate or control.should_save or state.global_step >= state.max_steps:
+        # After the last step, `Trainer` may load its best model over the node's own weights.
+        if control.should_evaluate or control.should_training_stop:
             checkpointing.load_consensus()
         if control.should_save:
-            self._collect(args, checkpointing)
+            self._prepare_save(args, checkpointing)
 
     on_epoch_end = on_step_end
 
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Another callback may ask for a save here."""
-        if control.should_save and not self._has_collected:
-            self.on_step_end(args, state, control, **given)
+        checkpointing = checkpointing_of(given["optimizer"])
+        if checkpointing and control.should_save:
+            self._prepare_save(args, checkpointing)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """An optimizer with modes has put the node's own weights back, to switch them for the evaluation."""
@@ -106,25 +113,34 @@ class SaveConsensus(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         checkpointing = checkpointing_of(given["optimizer"])
-        if checkpointing is None or args.save_only_model:
+        if checkpointing is None:
             return
-        self._collect(args, checkpointing)  # With save_strategy="best", no callback hears of a save before it.
-        self._has_collected = False
-        if args.should_save:
+        self._prepare_save(args, checkpointing)  # With save_strategy="best", no callback hears of a save before it.
+        self._has_prepared_save = False
+        waiting = _waiting_folder(args)
+        if waiting.exists():
             checkpoint = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
             checkpoint.mkdir(exist_ok=True)
-            for file in _waiting_folder(args).iterdir():
+            for file in waiting.iterdir():
                 file.replace(checkpoint / file.name)
-            _waiting_folder(args).rmdir()
+            waiting.rmdir()
 
-    def _collect(self, args: Any, checkpointing: Checkpointing) -> None:
-        if self._has_collected or args.save_only_model:
-            return
-        saves = checkpointing.transport.share(bool(args.should_save))
+    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """`Trainer` drops a save that it has announced, if the evaluation before it is not the best."""
         shutil.rmtree(_waiting_folder(args), ignore_errors=True)
-        for state in checkpointing.states_for([rank for rank, does in enumerate(saves) if does]):
-            write_state(_waiting_folder(args) / file_name(state["node"]), state)
-        self._has_collected = True
+
+    def _prepare_save(self, args: Any, checkpointing: Checkpointing) -> None:
+        if self._has_prepared_save:
+            return
+        self._has_prepared_save = True
+        checkpointing.load_consensus()
+        if args.save_only_model:
+            return
+        waiting = _waiting_folder(args)
+        shutil.rmtree(waiting, ignore_errors=True)
+        writes = checkpointing.transport.share(bool(args.should_save))
+        for state in checkpointing.states_for([rank for rank, does in enumerate(writes) if does]):
+            write_state(waiting / file_name(state["node"]), state)
 
 
 def _waiting_folder(args: Any) -> Path:

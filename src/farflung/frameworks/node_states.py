@@ -31,7 +31,8 @@ def send_state(
         others = [rank for rank in receivers if rank != source]
         index, tensors = _encoded(own) if others else (None, {})
         transport.share([index, {name: [str(each.dtype), list(each.shape)] for name, each in tensors.items()}])
-        swap_packed(transport, dict.fromkeys(others, list(tensors.values())), {})
+        message = tuple(tensors.values())
+        swap_packed(transport, dict.fromkeys(others, message), {})
         return own if source in receivers else None
     index, forms = transport.share(None)[source]
     if transport.rank not in receivers:
