@@ -115,9 +115,12 @@ def with_accelerate(folder, rank):
 
 
 def with_trainer(folder, rank):
+    import transformers
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
     gc.freeze()
+    # On several CPU processes, transformers 4.56 loads any optimizer to "cpu:0", which torch.load does not know.
+    torch.serialization.register_package(99, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
 
     class Scoring(nn.Module):
         def __init__(self):
@@ -187,8 +190,10 @@ def with_trainer(folder, rank):
     best |= {"metric_for_best_model": "loss", "greater_is_better": True}
     for name, options in {"steps": {"save_total_limit": 2}, "best": {"save_strategy": "best"}}.items():
         trainer, (weights, own) = run(name, **best | options)
-        assert_same(weights, consensus_after(3))
+        loads_best = name == "steps" or int(transformers.__version__.split(".")[0]) >= 5  # Version 4 forgets to.
+        assert_same(weights, consensus_after(3 if loads_best else 6))
         assert_same(own, unbroken[1], 0)
+        trainer.model.inner.load_state_dict(consensus_after(3))
         loss = cross_entropy(trainer.model.inner.eval(), torch.utils.data.default_collate(dealt_in_turn()))
         assert trainer.state.best_metric == pytest.approx(loss.item())
         assert_same(run("resumed", resume=f"{name}/checkpoint-3")[1], unbroken, 0)
@@ -218,9 +223,11 @@ def with_trainer(folder, rank):
 
 def with_lightning(folder, rank):
     import lightning
+    from lightning.pytorch.accelerators import XLAAccelerator
     from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
     gc.freeze()
+    XLAAccelerator.is_available = staticmethod(lambda: False)  # With torch-xla installed, it would look for TPUs.
 
     class Module(lightning.LightningModule):
         def __init__(self, fails_at=None):
