@@ -54,7 +54,7 @@ def require_replayable(run: Path, log: MemberLog | ActionLog, now: RunIdentity, 
     """Compares a replay with the live run in a folder. `first_weights` is the `checksum` of the replay's."""
     num_nodes = log.num_nodes if isinstance(log, ActionLog) else len(log.missed)
     if now.settings["num_nodes"] != num_nodes:
-        raise BadInputError(f"{run} has {num_nodes} nodes, not {now.settings['num_nodes']}. Set num_nodes to that.")
+        raise BadInputError(f"{run} has {num_nodes} nodes, not {now.settings['num_nodes']}. Give it that many.")
     if now.settings["max_steps"] > log.step:
         raise BadInputError(f"{run} has recorded only {log.step:,} steps. Set max_steps to at most that.")
     difference = stored_identity(run).diff(now, Scope.REPLAY)
