@@ -123,9 +123,10 @@ class Noisy(farflung.Strategy):
 def test_a_run_that_barely_fits_keeps_its_bits(free):
     model = torch.nn.Sequential(torch.nn.Linear(4, 2000), torch.nn.Dropout(), torch.nn.Linear(2000, 2))
     data = torch.utils.data.TensorDataset(torch.randn(64, 4), torch.arange(64) % 2)
-    unchecked = train(model, data, strategy=Noisy(), num_nodes=2, memory_check=False)
+    options = {"num_nodes": 2, "engine": "loop"}  # On threads, either node may be the last to seed the generators.
+    unchecked = train(model, data, strategy=Noisy(), memory_check=False, **options)
     free(30 * sum(each.nbytes for each in model.parameters()))
-    checked = train(model, data, strategy=Noisy(), num_nodes=2)
+    checked = train(model, data, strategy=Noisy(), **options)
     torch.testing.assert_close(checked.model.state_dict(), unchecked.model.state_dict(), rtol=0, atol=0)
 
 
