@@ -18,10 +18,12 @@ from torch.nn import functional
 from torch.profiler import ProfilerActivity, profile
 
 import farflung
+from farflung._util.scratch import is_in_scratch
 from farflung.comm.torchrun import current_launch, join
 from farflung.engine.recompute import recompute_blocks
 from farflung.nodes.modules import replicate
-from farflung.sharding.mesh import choose_mesh
+from farflung.placement.layers import parts_of
+from farflung.placement.mesh import choose_mesh
 from farflung.training.process_layout import ProcessLayout
 
 MODES = ["batch", "spatial", "conv", "linear"]
@@ -38,8 +40,9 @@ def cross_entropy(model, batch):
 
 def placed(model, modes, everyone):
     layout = ProcessLayout(1, everyone.size, choose_mesh(everyone.size if modes else 1, modes, None))
-    placement, _ = layout.place(model, everyone)
-    return placement, placement.part_of(replicate(model))
+    parts = parts_of(model, layout.mesh, whole_tensors=False) if layout.mesh and layout.mesh.splits_weights else None
+    placement, _ = layout.place(model, everyone, parts)
+    return placement, placement.part_of(replicate(model), torch.device("cpu"))
 
 
 def one_pass(placement, part, batch):
@@ -98,6 +101,7 @@ def weight_bytes(everyone, **options):
     def weigh(info):
         gc.collect()
         tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
+        tensors = [tensor for tensor in tensors if not is_in_scratch(tensor)]  # Those lie in a file.
         storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
         alive.append(sum(storages.values()))
 

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 from torch import nn
 
 from farflung._util.choices import Named
+from farflung._util.scratch import move_into_memory
 from farflung._util.validation import checked
 from farflung.config.keyword_types import TrainKeywords
 from farflung.config.keywords import as_option_values, signature_with_options
@@ -64,6 +65,7 @@ def train(
         given["model"] = model
     options = options_from_keywords(given, config, checked("trust", trust, bool))
     finished = run_to_end(options, started=time.time())
+    move_into_memory(finished.model)
     return Result(finished.model, finished.summary, run_in_memory(finished, options.out))
 
 

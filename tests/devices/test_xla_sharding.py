@@ -28,9 +28,10 @@ def _device():
         (["spatial"], {"4,2,8,8": "1,1,2,2"}),
         (["conv"], {"4,2,3,3": "4,1,1,1"}),
         (["linear"], {"3,144": "4,1"}),
+        (["weights"], {"4,2,8,8": "4,1,1,1", "4,2,3,3": "4,1,1,1", "3,144": "4,1"}),
         (MODES, {"4,2,8,8": "2,1,2,1", "4,2,3,3": "4,1,1,1", "3,144": "4,1"}),
     ],
-    ids=[*MODES, "all"],
+    ids=[*MODES, "weights", "all"],
 )
 def test_each_mode_equals_the_cpu_and_splits_its_tensors(modes, splits):
     reported = {}

@@ -14,8 +14,8 @@ from helpers import train
 import farflung
 from farflung.errors import format_bytes
 from farflung.launch import launcher
+from farflung.placement.mesh import choose_mesh
 from farflung.planning.account import Memory, on_one_device
-from farflung.sharding.mesh import choose_mesh
 from farflung.strategies import Step
 
 MLP_BYTES = 4 * 101_770

@@ -52,11 +52,21 @@ EXACT = {
     "scaffold": (farflung.SCAFFOLD(h=2), SGD),
     "qsr": (farflung.QSR(h=2, average_m=True), ADAMW),
     "muloco": (farflung.MuLoCo(h=2), partial(MuonWithAdamW, lr=0.02, use_muon=True)),
+    "demo": (farflung.DeMo(topk=3), SGD),
+    "dgc": (farflung.DGC(density=0.3, warmup=0), SGD),
+    "powersgd": (farflung.PowerSGD(rank=1), ADAMW),
+    "direction": (farflung.DiLoCo(h=4, fragments=4, delay=1, aggregate="direction", compress="int2"), ADAMW),
+    "shampoo": (
+        farflung.DDP(),
+        partial(farflung.Shampoo, lr=0.02, epsilon=1e-3, grafting="sgd", precondition_frequency=2),
+    ),
+    "a fragment that one rank has nothing of": (farflung.DiLoCo(h=4, fragments=4, aggregate="median"), SGD),
 }
 CODED = {
     name: (farflung.DiLoCo(h=3, fragments=2, delay=2, compress=name), ADAMW)
     for name in ("bf16", "int4", "int2", "topk")
 }
+CODED["sampled"] = farflung.DiLoCo(h=2, participation=0.5, aggregate="direction"), ADAMW
 CODED["sparseloco"] = farflung.SparseLoCo(h=2, density=0.3), ADAMW
 
 
@@ -117,10 +127,9 @@ def scenario(rank):
     found["threads"] = threads
     found["odd habits"] = odd_habits(meshes["shard"], rank)
     found["mesh['shard']"] = refusal(fully_shard(build(), mesh=meshes))
-    found["demo needs whole tensors"] = refusal(sharded(meshes["shard"], 0), "demo")
-    found["diloco needs whole tensors"] = refusal(sharded(meshes["shard"], 0), farflung.DiLoCo(aggregate="direction"))
-    found["Shampoo needs whole tensors"] = refusal(sharded(meshes["shard"], 0), "ddp", farflung.Shampoo)
-    found["Lower strategy.fragments"] = refusal(sharded(meshes["shard"], 0), farflung.DiLoCo(fragments=4, delay=1))
+    found["may look across tensors"] = refusal(
+        sharded(meshes["shard"], 0), farflung.DiLoCo(outer_optimizer=partial(NormalizedSGD, lr=1))
+    )
     fully_shard((partly := build())[0], mesh=meshes["shard"])
     found["is not sharded"] = refusal(partly)
     found["they are one node"] = refusal(fully_shard(build()))

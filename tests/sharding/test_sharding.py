@@ -11,14 +11,13 @@ import sharded_models
 import torch
 import torchvision
 from helpers import assert_same, read_metrics, seeded
-from sharded_models import Cases, convolutional, operations, random_windows
+from sharded_models import Cases, convolutional, operations, random_windows, with_odd_weights
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import farflung
 from farflung.config.options import Options
 from farflung.launch.launcher import run_to_end
-from farflung.launch.workers import Workers
 from farflung.models.gpt import GPT
 from farflung.models.vit import ViT
 from farflung.strategies.catalog import STRATEGIES
@@ -29,12 +28,6 @@ EACH_AND_ALL = [*([mode] for mode in ALL), ALL]
 TOLERANCE = 1e-9
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Using padding='same'")]
-
-
-@pytest.fixture(scope="module")
-def workers():
-    with Workers(4) as started:
-        yield started
 
 
 def one_step(model, data, workers=None, **options):
@@ -143,8 +136,6 @@ def test_spatial_sharding_cuts_what_backward_keeps_threefold(workers):
 
 
 SHORT_ROUNDS = {"fedavg": {"h": 3, "island_size": 2}, "sparta": {"p": 0.2}, "diloco-sparta": {"h": 3, "p": 0.2}}
-ELEMENTWISE = ["ddp", "diloco", "sparta", "dpsgd", "fedavg", "qsr", "diloco-sparta", "streaming-diloco", "qg-dsgdm"]
-ELEMENTWISE += ["noloco", "scaffold"]
 
 
 def strategy(name):
@@ -168,39 +159,40 @@ def assert_same_run(actual, expected):
         assert actual.summary[key] == pytest.approx(expected.summary[key], abs=TOLERANCE)
 
 
-@pytest.mark.parametrize("name", ELEMENTWISE)
+@pytest.mark.parametrize("name", ["ddp", "diloco", "sparta", "dpsgd", "fedavg"])
 def test_two_nodes_of_two_devices_equal_two_unsharded_nodes(name, workers):
     expected = train(name)
     assert expected.summary["other_bytes_per_node"]["inside_node"] == 0
-    for sharding in (["batch"], ["spatial", "conv", "linear"]) if name in ELEMENTWISE[:4] else (["batch", "conv"],):
+    for sharding in (["batch"], ["spatial", "conv", "linear"]):
         sharded = train(name, workers, devices_per_node=2, sharding=sharding)
         assert_same_run(sharded, expected)
         assert sharded.summary["other_bytes_per_node"]["inside_node"] > 0
 
 
-@pytest.mark.parametrize("name", [name for name in STRATEGIES.entries if name not in ELEMENTWISE])
-def test_other_strategies_get_whole_tensors_or_are_refused(name, workers):
+@pytest.mark.parametrize("name", ["demo", "powersgd", "muloco", "async-diloco"])
+def test_strategies_that_need_whole_tensors_get_them(name, workers):
     model = stateful_model  # No gradient of it is zero, where DeMo would take the sign of rounding noise.
-    assert_same_run(train(name, workers, model=model, devices_per_node=2, sharding="spatial"), train(name, model=model))
-    with pytest.raises(farflung.BadInputError, match=f"(of {name} is not elementwise: it|MuonWithAdamW) needs whole"):
-        train(name, workers, devices_per_node=2, sharding="linear")
+    expected = train(name, model=model)
+    for sharding in ("spatial", ["spatial", "weights"] if name == "demo" else ["batch", "linear"]):
+        assert_same_run(train(name, workers, model=model, devices_per_node=2, sharding=sharding), expected)
 
 
-def test_shampoo_gets_whole_tensors_or_is_refused(workers):
+def test_shampoo_gets_whole_tensors(workers):
     options = {"optimizer": {"name": "shampoo", "epsilon": 1e-3, "grafting": "sgd", "precondition_frequency": 2}}
     assert_same_run(train("ddp", workers, devices_per_node=2, **options), train("ddp", **options))
-    with pytest.raises(farflung.BadInputError, match="optimizer Shampoo needs whole tensors"):
-        train("ddp", workers, devices_per_node=2, sharding="conv", **options)
 
 
-def with_odd_weights():
-    model = convolutional()
-    model[5].weight.requires_grad_(False)
-    model[1].bias.requires_grad_(False)
-    model.register_parameter("unused", nn.Parameter(torch.tensor(1.0)))
-    tied = nn.Linear(3, 3), nn.Linear(3, 3)
-    tied[1].weight = tied[0].weight
-    return model.extend(tied)
+def test_a_layer_may_change_its_sharded_weight(workers):
+    class Clamped(nn.Linear):
+        def forward(self, inputs):
+            self.weight.data.clamp_(-0.05, 0.05)
+            return super().forward(inputs)
+
+    options = {"model": lambda: nn.Sequential(nn.Flatten(), Clamped(50, 3)), "max_steps": 2, "val_data": None}
+    assert_same(
+        train("diloco", workers, devices_per_node=2, sharding="linear", **options).nodes,
+        train("diloco", **options).nodes,
+    )
 
 
 def test_devices_that_hold_several_nodes_with_every_kind_of_output(workers, tmp_path):

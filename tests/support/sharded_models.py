@@ -23,6 +23,58 @@ def convolutional():
     )
 
 
+def normalized():
+    """Draws no random numbers, and has no weight whose gradient is zero but for rounding."""
+    features = nn.Conv2d(2, 3, 3, bias=False), nn.BatchNorm2d(3), nn.Tanh(), nn.Flatten()
+    return nn.Sequential(*features, nn.Linear(27, 13), nn.Tanh(), nn.Linear(13, 7), nn.Tanh(), nn.Linear(7, 3))
+
+
+def with_odd_weights(build=convolutional):
+    model = build()
+    [layer for layer in model if hasattr(layer, "weight")][2].weight.requires_grad_(False)
+    model[1].bias.requires_grad_(False)
+    model.register_parameter("unused", nn.Parameter(torch.tensor(1.0)))
+    tied = nn.Linear(3, 3), nn.Linear(3, 3)
+    tied[1].weight = tied[0].weight
+    return model.extend(tied)
+
+
+class Expert(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(9, 9)
+
+    def forward(self, x):
+        return self.layer(x).tanh()
+
+
+class Normalizing(Expert):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(3)
+
+    def forward(self, x):
+        return self.norm(super().forward(x).view(-1, 3, 3)).flatten(1)
+
+
+class Routed(nn.Module):
+    """Each sample chooses one of three experts, so that devices run different layers. The fourth is never chosen."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Linear(50, 9)
+        self.experts = nn.ModuleList(Normalizing() for _ in range(4))
+        self.head = nn.Linear(9, 3)
+
+    def forward(self, images):
+        features = self.stem(images.flatten(1))
+        choices = images.flatten(1)[:, :3].argmax(1)
+        routed = torch.zeros_like(features)
+        for choice in choices.unique().tolist():
+            routed[choices == choice] = self.experts[choice](features[choices == choice])
+        return self.head(routed)
+
+
 class Cases(nn.Module):
     """Many small computations in one model. Each has its input as a weight, so its gradient is compared too."""
 

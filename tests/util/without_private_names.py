@@ -16,8 +16,8 @@ with mock.patch.object(pkgutil, "resolve_name", side_effect=AttributeError) if m
     from farflung._util import _compat
     from farflung.cli.main import main
     from farflung.comm.transport import LocalTransport
-    from farflung.sharding.devices import Devices
-    from farflung.sharding.tile import split, whole
+    from farflung.placement.spatial.devices import Devices
+    from farflung.placement.spatial.tile import split, whole
     from farflung.testing.problem import run
 
 

@@ -17,6 +17,9 @@ from pathlib import Path
 from farflung._util.output import closed_output_ignored
 
 _UNTIL_EXIT = contextlib.ExitStack()
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
 
 
 class Child:
@@ -53,6 +56,19 @@ def connect_to_parent() -> Connection:
 def _exit_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)  # Returns when the parent's end closes, even if it was killed.
     os._exit(1)
+
+
+@contextlib.contextmanager
+def environment_default(name: str, value: str | None) -> Iterator[None]:
+    """Sets a variable that the user has not set, only inside it."""
+    if value is None or name in os.environ:
+        yield
+        return
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        del os.environ[name]
 
 
 @contextlib.contextmanager
@@ -107,22 +123,31 @@ class Interrupts:
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-@contextlib.contextmanager
-def freed_memory_kept() -> Iterator[None]:
+def freed_memory_kept() -> contextlib.AbstractContextManager[None]:
     """Stops glibc from returning freed activations to the kernel, only to fault them in again in the next step."""
+    return _allocator_set_to(mmap_threshold=32 << 20, trim_threshold=1 << 30, top_pad=64 << 20)
+
+
+def freed_memory_returned() -> contextlib.AbstractContextManager[None]:
+    """Makes glibc return every large tensor at once. Gathered weights would leave its heap full of holes."""
+    return _allocator_set_to(mmap_threshold=256 << 10, trim_threshold=4 << 20, top_pad=128 << 10)
+
+
+@contextlib.contextmanager
+def _allocator_set_to(mmap_threshold: int, trim_threshold: int, top_pad: int) -> Iterator[None]:
     tuned = any(f"MALLOC_{name}_" in os.environ for name in ("MMAP_THRESHOLD", "TRIM_THRESHOLD", "TOP_PAD"))
     if tuned or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or platform.libc_ver()[0] != "glibc":
         yield
         return
-    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
     libc = ctypes.CDLL(None)
-    libc.mallopt(mmap_threshold, 32 << 20)
-    libc.mallopt(trim_threshold, 1 << 30)
-    libc.mallopt(top_pad, 64 << 20)
+    libc.mallopt(_M_MMAP_THRESHOLD, mmap_threshold)
+    libc.mallopt(_M_TRIM_THRESHOLD, trim_threshold)
+    libc.mallopt(_M_TOP_PAD, top_pad)
     try:
         yield
     finally:
         # The old settings cannot be read. These are where glibc's own adjustment ends up.
-        libc.mallopt(trim_threshold, 64 << 20)
-        libc.mallopt(top_pad, 128 << 10)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        libc.mallopt(_M_TOP_PAD, 128 << 10)
         libc.malloc_trim(0)

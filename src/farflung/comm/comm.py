@@ -85,13 +85,13 @@ class Comm:
         return self.start_mean(rows, weights).wait()
 
     @communication()
-    def start_mean(self, rows: Tensor, weights: Tensor | None = None) -> Pending[Tensor]:
-        """`mean` in the background. `rows` is read at once and may change afterwards."""
+    def start_mean(self, rows: Tensor, weights: Tensor | None = None, in_place: bool = False) -> Pending[Tensor]:
+        """`mean` in the background. `rows` is read at once and may change afterwards, unless the mean is `in_place`."""
         started = functools.partial(self.ledger.record_start, [self._collective("ring", self._row_bytes(rows))])
         if weights is None and self._transport.size == 1:
             return started(finished(_mean_of_rows(rows, self._threads)))
         if weights is None:
-            total = self._transport.start_sum(rows.sum(0))
+            total = self._transport.start_sum(rows[0] if in_place and len(rows) == 1 else rows.sum(0))
             return started(Pending(lambda: total.wait().div_(self.num_nodes)))
         weight = self.start_divisor(weights)
         total = self._transport.start_sum(_weighted_sum(rows, weights.to(rows)))
@@ -166,7 +166,9 @@ class Comm:
 
         Where a server gathers, it sends back only that result if `reply` gives its size in bytes.
         """
-        sent = self._collective("gather", sum(map(self._row_bytes, tensors)))
+        sent = self._collective("gather", self._row_bytes(*tensors))
+        if reply is not None and self.via_server:
+            sent = sent._replace(reply=self._total_bytes(reply))
         everyone = [rows.new_empty(self.num_nodes, *rows.shape[1:]) for rows in tensors]
         parts = {rank: [whole[ids.start : ids.stop] for whole in everyone] for rank, ids in enumerate(self._held)}
         own = [part.copy_(rows) for part, rows in zip(parts.pop(self._transport.rank), tensors, strict=True)]
@@ -175,7 +177,7 @@ class Comm:
             swap_packed(transport, dict.fromkeys(parts, own), parts)
             return then(everyone)
 
-        return self._start([sent._replace(reply=reply) if reply and self.via_server else sent], work, overlap)
+        return self._start([sent], work, overlap)
 
     @communication()
     def start_reduce(
@@ -192,7 +194,8 @@ class Comm:
         [b] with `reduce`, and sends those to all. The result is `then` of the whole [B].
         """
         widths, held = [sum(shares[ids.start : ids.stop]) for ids in self._held], self._held
-        sent = self._collective("gather", max(shares) * rows.itemsize)  # The largest share sets the time.
+        largest = self._total_bytes(max(shares) * rows.itemsize)  # It sets the time.
+        sent = self._collective("gather", largest)
         sent = sent._replace(total=(self.num_nodes - 1) * self._row_bytes(rows))
 
         def work(transport: Transport) -> Value:
@@ -225,8 +228,9 @@ class Comm:
         """
         size, example = len(lengths), next(iter(messages.values()))
         groups = [range(start, start + size) for start in range(0, self.num_nodes, size)]
-        sent = self._collective("gather", max(lengths) * example.itemsize, groups)
-        self.ledger.record_collective(sent._replace(total=len(groups) * (size - 1) * sum(lengths) * example.itemsize))
+        sent = self._collective("gather", self._total_bytes(max(lengths) * example.itemsize), groups)
+        total = len(groups) * (size - 1) * self._total_bytes(sum(lengths) * example.itemsize)
+        self.ledger.record_collective(sent._replace(total=total))
         result = [messages[place] if place in messages else example.new_empty(n) for place, n in enumerate(lengths)]
         outgoing, incoming = defaultdict(list), defaultdict(list)
         for peer, ids in enumerate(self._held):
@@ -341,13 +345,14 @@ class Comm:
     def _holder(self, node: int) -> int:
         return bisect.bisect_right(self._stops, node)
 
-    def _row_bytes(self, rows: Tensor) -> int:
-        if rows.shape[:1] != (len(self.ids),):
-            raise RunFailedError(
-                f"The strategy sent a tensor of shape {list(rows.shape)}. "
-                f"Its first axis must hold one row for each of this process's {len(self.ids)} nodes."
-            )
-        return self._total_bytes(rows.shape[1:].numel() * rows.itemsize)
+    def _row_bytes(self, *tensors: Tensor) -> int:
+        for rows in tensors:
+            if rows.shape[:1] != (len(self.ids),):
+                raise RunFailedError(
+                    f"The strategy sent a tensor of shape {list(rows.shape)}. "
+                    f"Its first axis must hold one row for each of this process's {len(self.ids)} nodes."
+                )
+        return self._total_bytes(sum(rows.shape[1:].numel() * rows.itemsize for rows in tensors))
 
 
 def _weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:

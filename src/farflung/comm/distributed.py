@@ -19,9 +19,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from farflung._util.accelerators import as_current
+from farflung._util.process import environment_default
 from farflung._util.readback import wait_for
 from farflung.comm.transport import LocalTransport, Pending, Transport, Value, bytes_of
 from farflung.errors import PeerLostError
+
+# Later versions of torch have new names for these two, and warn of the old ones.
+all_gather_into_tensor = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_tensor = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 _OF_THE_LINK = re.compile("gloo|nccl|connect|socket|peer|timed? ?out", re.IGNORECASE)
 _OF_THIS_PROCESS = re.compile("out of memory|cuda error", re.IGNORECASE)
@@ -114,8 +119,8 @@ class DistributedTransport(Transport):
 
     def _new_group(self, backend: str, ranks: Sequence[int] | None = None) -> Any:
         # Without blocking waits, NCCL's `wait` returns at once, and a timeout kills the process.
-        blocking_waits = _environment_default("TORCH_NCCL_BLOCKING_WAIT", "1")
-        interface = _environment_default("GLOO_SOCKET_IFNAME", self._interface)
+        blocking_waits = environment_default("TORCH_NCCL_BLOCKING_WAIT", "1")
+        interface = environment_default("GLOO_SOCKET_IFNAME", self._interface)
         with self._calling(), blocking_waits, interface:
             return dist.new_group(ranks and list(ranks), backend=backend, timeout=timedelta(seconds=self._timeout))
 
@@ -142,6 +147,25 @@ class DistributedTransport(Transport):
         with self._waiting():
             dist.broadcast(bytes_of(wire), self._ranks[source], group=self._data)
         tensor.detach().copy_(wire)
+
+    @property
+    def group(self) -> Any:
+        """The process group of the training traffic."""
+        return self._data
+
+    def all_gather(self, output: Tensor, values: Tensor) -> None:
+        """Fills `output` with all processes' `values`, end to end."""
+        wire = output.to(self._wire_device)
+        with self._calling():
+            all_gather_into_tensor(wire, values.to(self._wire_device), group=self._data)
+        output.copy_(wire)
+
+    def reduce_scatter(self, output: Tensor, values: Tensor) -> None:
+        """Fills `output` with this process's chunk of the sum of all processes' `values`."""
+        wire = output.to(self._wire_device)
+        with self._calling():
+            reduce_scatter_tensor(wire, values.to(self._wire_device), group=self._data)
+        output.copy_(wire)
 
     def in_background(self, work: Callable[[Transport], Value]) -> Pending[Value]:
         # Always over gloo, since two NCCL groups that two threads drive can block each other.
@@ -188,19 +212,6 @@ class DistributedTransport(Transport):
 def _destroy(groups: list[Any]) -> None:
     while groups:
         dist.destroy_process_group(groups.pop())
-
-
-@contextlib.contextmanager
-def _environment_default(name: str, value: str | None) -> Iterator[None]:
-    """Sets a variable that the user has not set, only for the groups that are made inside."""
-    if value is None or name in os.environ:
-        yield
-        return
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        del os.environ[name]
 
 
 @contextlib.contextmanager

@@ -164,8 +164,8 @@ class TrainKeywords(TypedDict, total=False):
     """How many to start on this host."""
     devices_per_node: int | None
     """Devices that share each node's work."""
-    sharding: Sequence[Literal["batch", "spatial", "conv", "linear"]] | Literal["batch", "spatial", "conv", "linear"] | None
-    """Any of batch, spatial, conv and linear."""
+    sharding: Sequence[Literal["batch", "spatial", "conv", "linear", "weights"]] | Literal["batch", "spatial", "conv", "linear", "weights"] | None
+    """Any of batch, spatial, conv, linear and weights."""
     mesh: str | None
     """How they divide the batch, height and width, such as 1x2x2."""
     device: str | torch.device | None

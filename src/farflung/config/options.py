@@ -18,7 +18,7 @@ from farflung.errors import BadInputError, suggestion
 from farflung.models.config import ModelConfig
 from farflung.network.config import NetworkConfig
 from farflung.optim.config import OptimizerConfig, ScheduleConfig
-from farflung.sharding.config import ShardingConfig
+from farflung.placement.config import ShardingConfig
 from farflung.strategies.config import OutageConfig, StrategyConfig
 
 __all__ = ["FLAGS", "MOST_NODES", "MOST_PROCESSES", "OPTIONS", "Options"]

@@ -50,6 +50,8 @@ class BatchRequest:
 
     def __call__(self, dataset: Any) -> Any:
         """uint8 pixels, which are cheaper to send than floats; for other data, the joined micro-batches."""
+        if not len(self.indices):  # A device's share of a batch may be empty.
+            return []
         if self.gives_pixels(dataset):
             if self.augmentation:
                 return self.augmentation.pixels(dataset, self.indices, self.key)
@@ -100,6 +102,8 @@ class Batcher:
 
     def read_windows(self, dataset: TokenWindows, indices: list[Tensor], size: int) -> list[Parts]:
         """Each node's micro-batches, from one look at the files."""
+        if not any(map(len, indices)):
+            return [[] for _ in indices]
         windows = self._place(torch.from_numpy(dataset.take(torch.cat(indices).tolist())))
         pieces = [own.split(size) for own in windows.split(list(map(len, indices)))]
         return [[({"input_ids": each, "labels": each}, len(each)) for each in own] for own in pieces]
@@ -119,6 +123,8 @@ class Batcher:
             yield pending.popleft().result()
 
     def _finish(self, request: BatchRequest, dataset: Any, loaded: Any) -> Parts:
+        if not len(request.indices):
+            return []
         sizes = [len(piece) for piece in request.indices.split(request.size)]
         if not request.gives_pixels(dataset):
             return list(zip(self.placed(loaded), sizes, strict=True))

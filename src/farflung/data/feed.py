@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from farflung._util.randomness import CPU, generator, seed_globals
 from farflung._util.trees import map_batch
@@ -15,15 +16,17 @@ from farflung.data.batches import AtRows, IndexedBatches, MadeBatches, loaded
 from farflung.data.batching import Batcher, BatchRequest, Parts
 from farflung.data.images.augmentation import Augmentation
 from farflung.data.shard import Shard
+from farflung.data.shares import DeviceShare, SharedBatches
 from farflung.data.streams import IterableStream, ShardStream
 from farflung.data.text.windows import TokenWindows
 from farflung.engine.executors import Batches
+from farflung.engine.shares import Share
 from farflung.errors import BadInputError, RunFailedError
 
 
 @dataclasses.dataclass(frozen=True)
 class Batching:
-    """`cohort` gives the nodes that compute in a step, if not all do."""
+    """`cohort` gives the nodes that compute in a step, if not all do. With a `share`, only that is read."""
 
     batch_size: int
     micro_batch_size: int
@@ -33,6 +36,7 @@ class Batching:
     augmentation: Augmentation | None = None
     prefetch: int | None = None
     cohort: Callable[[int], Sequence[int]] | None = None
+    share: DeviceShare | None = None
 
 
 class Feed:
@@ -77,18 +81,20 @@ class Feed:
 
     def batches(self, step: int) -> tuple[Batches, int]:
         """The step's batches, and how many samples they hold."""
+        steps = dict.fromkeys(self._rows(step), step)
         if self._batcher.pool:
-            return self._prefetched(step)
+            return self._as_shares(self._prefetched(step), steps)
         if self.shards:
-            return self._read_now(dict.fromkeys(self._rows(step), step))
+            return self._as_shares(self._read_now(steps), steps)
         return loaded(list(map(self._joined, self._samples(step))))
 
     def batches_at(self, steps: Mapping[int, int], turns: Mapping[int, int]) -> tuple[Batches, int]:
         """The batches of these rows, each at a step of its own. `turns` count all nodes' steps before each."""
         if self._batcher.pool:
-            batches, samples = loaded([self._prefetched_for(row, step) for row, step in steps.items()])
+            own = loaded([self._prefetched_for(row, step) for row, step in steps.items()])
+            batches, samples = self._as_shares(own, steps)
         elif self.shards:
-            batches, samples = self._read_now(steps)
+            batches, samples = self._as_shares(self._read_now(steps), steps)
         else:
             parts = {
                 row: self._joined(self._samples_at(row, steps[row], turns[row]))
@@ -98,13 +104,14 @@ class Feed:
         return AtRows(batches, {row: place for place, row in enumerate(steps)}), samples
 
     def _read_now(self, steps: Mapping[int, int]) -> tuple[Batches, int]:
-        size, batcher = self._batching.micro_batch_size, self._batcher
+        size = self._own_size
+        batcher = self._batcher
         if self._in_memory and not self._batching.augmentation:
-            indices = [self._indexed[row].indices(step) for row, step in steps.items()]
+            indices = list(itertools.starmap(self._own_indices, steps.items()))
             shards = [self._indexed[row].shard for row in steps]
             return IndexedBatches(shards, indices, size, batcher), sum(map(len, indices))
         if self._windows and steps and not batcher.collate:
-            indices = [self._indexed[row].indices(step) for row, step in steps.items()]
+            indices = list(itertools.starmap(self._own_indices, steps.items()))
             return loaded(batcher.read_windows(self._windows, indices, size))
         requests = list(itertools.starmap(self._request, steps.items()))
         if not self._in_memory:
@@ -115,7 +122,33 @@ class Feed:
     def _joined(self, samples: list[Any]) -> Parts:
         size = self._batching.micro_batch_size
         pieces = [samples[start : start + size] for start in range(0, len(samples), size)]
-        return [(self._batcher.join(piece), len(piece)) for piece in pieces]
+        share = self._batching.share
+        if share is None:
+            return [(self._batcher.join(piece), len(piece)) for piece in pieces]
+        parts: Parts = []
+        for piece in pieces:
+            own = piece[share.of(len(piece))]
+            parts.append((Share(self._batcher.join(own) if own else None, len(own)), len(piece)))
+        return parts
+
+    @property
+    def _own_size(self) -> int:
+        """The samples that this device reads of a full micro-batch, and at least 1."""
+        size = self._batching.micro_batch_size
+        return max(1, self._batching.share.size_of(size)) if self._batching.share else size
+
+    def _own_indices(self, row: int, step: int) -> Tensor:
+        indices = self._indexed[row].indices(step)
+        share = self._batching.share
+        return share.indices_of(indices, self._batching.micro_batch_size) if share else indices
+
+    def _as_shares(self, own: tuple[Batches, int], steps: Mapping[int, int]) -> tuple[Batches, int]:
+        """Tells what this device has read of these rows' batches how large the whole ones are."""
+        if self._batching.share is None:
+            return own
+        wholes = [self._indexed[row].indices(step) for row, step in steps.items()]
+        sizes = [list(map(len, indices.split(self._batching.micro_batch_size))) for indices in wholes]
+        return SharedBatches(own[0], sizes, self._batching.share), sum(map(len, wholes))
 
     def prefetch(self, step: int) -> None:
         """Says that this step comes next. Loader workers know that already."""
@@ -203,9 +236,11 @@ class Feed:
     def _request(self, row: int, step: int) -> tuple[BatchRequest, Any]:
         """What a node reads at this step, and from which data set."""
         batching, stream = self._batching, self._indexed[row]
-        key = (batching.seed, "data", self._ids[row], step)
-        indices = stream.indices(step).clone()  # A view would be sent with the whole pass behind it.
-        request = BatchRequest(indices, batching.micro_batch_size, key, self._batcher.collate, batching.augmentation)
+        key: tuple[int | str, ...] = (batching.seed, "data", self._ids[row], step)
+        if batching.share:  # With one key, the devices would give different samples the same random changes.
+            key += (batching.share.index,)
+        indices = self._own_indices(row, step).clone()  # A view would be sent with the whole pass behind it.
+        request = BatchRequest(indices, self._own_size, key, self._batcher.collate, batching.augmentation)
         return request, stream.shard.dataset
 
     def skip_to(self, done: int) -> None:

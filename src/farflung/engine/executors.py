@@ -117,8 +117,10 @@ class NodePass:
             parts = batches.parts(row)
         self.backups[row].take()
         scores = []
-        with nodes.placement.computing(module), self.helping(row, min(samples for _, samples in parts)):
+        with nodes.computing(row), contextlib.ExitStack() as help_for_part:
             for index, (batch, samples) in enumerate(parts):
+                help_for_part.close()
+                help_for_part.enter_context(self.helping(row, samples))
                 with self._turn if seeded else contextlib.nullcontext():
                     if seeded:
                         seed_globals(self._seed, "model", nodes.ids[row], step, index, device=nodes.params.device)

@@ -61,11 +61,9 @@ class SharedWeightsGuard:
     """
 
     def __init__(self, nodes: Nodes) -> None:
-        self._readback, self._placement, parameters = (
-            nodes.readback,
-            nodes.placement,
-            nodes.modules[0].named_parameters(),
-        )
+        self._readback = nodes.readback
+        self._placement = nodes.placement
+        parameters = nodes.modules[0].named_parameters()
         self._shared = {name: each for name, each in parameters if nodes.identical or not each.requires_grad}
 
     def __enter__(self) -> None:
@@ -83,14 +81,16 @@ class SharedWeightsGuard:
             )
 
     def _checksums(self) -> Tensor:
-        return torch.stack([_checksum(each) for each in self._shared.values()]) if self._shared else torch.empty(0)
+        return (
+            torch.stack([checksum_of_bits(each) for each in self._shared.values()]) if self._shared else torch.empty(0)
+        )
 
 
 def _address(parameter: Tensor) -> object:
     return parameter.data_ptr() if parameter.is_cpu or not is_xla(parameter) else parameter.untyped_storage()
 
 
-def _checksum(parameter: Tensor) -> Tensor:
+def checksum_of_bits(parameter: Tensor) -> Tensor:
     values = torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter.detach()
     if is_xla(values):  # It would reinterpret the bits on the host.
         return (

@@ -69,6 +69,17 @@ def score(loss: Loss, model: nn.Module, batch: Any, samples: int) -> Score:
     return as_score(loss(model, batch), samples)
 
 
+def with_mean(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Gives what a loss function gave, with that change to its mean loss."""
+    if isinstance(result, Score):
+        return result._replace(loss=change(result.loss))
+    if isinstance(result, dict) and "loss" in result:
+        return {**result, "loss": with_mean(result["loss"], change)}
+    if isinstance(result, tuple) and result:
+        return with_mean(result[0], change), *result[1:]
+    return change(result) if isinstance(result, Tensor) else result
+
+
 def as_score(result: Any, samples: int) -> Score:
     if isinstance(result, Score):
         return result

@@ -13,6 +13,7 @@ from farflung._util.randomness import preserved_globals
 from farflung._util.trees import map_batch, tensors_in
 from farflung.engine.executors import Batches
 from farflung.engine.losses import Loss, SafeScore, Score, score
+from farflung.engine.shares import own_batch
 from farflung.engine.single_samples import single_samples_allowed
 from farflung.engine.snapshot import Snapshot
 from farflung.errors import BadInputError, FarflungError, RunFailedError, first_line
@@ -49,7 +50,8 @@ def explained(nodes: Nodes, batches: Batches, step: int) -> Iterator[None]:
                 "target. Write loss=lambda model, batch: your_loss(model(batch[0]), batch[1])."
             ) from error
         if _WRONG_SHAPE.search(said):
-            shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors_in(batches.parts(nodes.rows[0])[0][0]))
+            batch = own_batch(batches.parts(nodes.rows[0])[0][0])
+            shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors_in(batch))
             raise BadInputError(
                 f"The model does not fit the data ({said}). A batch has the shapes {shapes}. "
                 "Check the sizes of the model's layers against them."

@@ -97,7 +97,8 @@ class Probe:
     def _require_own_parameters(self, loss: Tensor, row: int) -> None:
         own = set(map(id, [*self._model.parameters(), *self._nodes.parameters[row]]))
         for step in backward_steps(loss):
-            if isinstance(leaf := getattr(step, "variable", None), nn.Parameter) and id(leaf) not in own:
+            leaf = getattr(step, "variable", None)
+            if isinstance(leaf, nn.Parameter) and id(leaf) not in own and not hasattr(leaf, "is_gathered"):
                 raise BadInputError(
                     f"The loss uses a trainable parameter of shape {list(leaf.shape)} that is not in the node's copy "
                     "of the model, so it would never learn. Reach layers through the model that the loss is given, "

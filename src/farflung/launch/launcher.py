@@ -64,9 +64,6 @@ def run_to_end(
                 with contextlib.nullcontext(workers) if workers else Workers(processes) as running:
                     outcome = running.run(job, display)
     display.summarise(outcome.summary, options.out)
-    for parameter in job.model.parameters():
-        if 0 in parameter.stride():  # Sharding has freed it.
-            parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype)
     job.model.load_state_dict(outcome.weights, strict=False)
     for name, buffer in outcome.buffers.items():
         job.model.get_buffer(name).data = buffer
@@ -98,5 +95,6 @@ def _run_under_torchrun(options: Options, started: float, launch: Launch, observ
     transport = join(launch, options.timeout)
     require_run_on_all_hosts(transport, options.out if options.resume else None)
     job = on_all_ranks(transport, lambda: job_that_fits(options, started, launch))
+    job.scratch.close()  # No other process will open it.
     require_same_job(job, transport)
     return job, run_here(job, transport, observer, launch)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from farflung._util._compat import accumulation_hooks, gradient_hooks
+from farflung._util.scratch import by_reference, is_in_scratch
 from farflung.launch.module_settings import module_settings, with_settings
 from farflung.nodes.modules import add_hooks
 
@@ -31,6 +32,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, nn.Parameter) and not nn.parameter.is_lazy(value):
             state = vars(value), gradient_hooks(value), accumulation_hooks(value)
             return _parameter, (type(value), value.data, value.requires_grad), state, None, None, _fill_parameter
+        if is_in_scratch(value):
+            return by_reference(value)
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
             return _module, (), (type(value), vars(value)), None, None, _fill_module
         return super().reducer_override(value)

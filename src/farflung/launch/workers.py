@@ -65,6 +65,7 @@ class Workers:
         if not self._children:
             self._start()
         self._held = list(map(job.layout.nodes_of, range(self.count)))
+        self._scratch = job.scratch
         self._training, self._saves = False, job.options.out is not None
         self._failure: BaseException | None = None
         try:
@@ -133,7 +134,9 @@ class Workers:
                             self._send(other, None)
                 else:
                     self._report(getattr(observer, kind), *content)
-                    self._training |= kind == "started"
+                    if kind == "started":
+                        self._training = True
+                        self._scratch.close()  # Every worker has opened it.
         return outcomes[0]
 
     def _weights_of(self, node: int) -> Any:

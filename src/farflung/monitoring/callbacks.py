@@ -74,9 +74,7 @@ class Snapshots(Callback):
 
     def after_step(self, report: StepReport) -> None:
         if self.looks_at(report.step):
-            weights = self.consensus().tensors(wanted=self.folder.writer)
-            if self.folder.writer:
-                exports.write_snapshot(self.folder.path, report.step, self.frozen.for_export(weights))
+            exports.write_snapshot(self.folder, report.step, self.frozen.for_export(self.consensus().tensors()))
 
 
 @dataclasses.dataclass

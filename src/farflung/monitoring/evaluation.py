@@ -86,7 +86,9 @@ class Evaluator:
         self._loss = loss
         self._users_loss = options.loss is not None  # It may skip labels, or add other terms.
         self._batcher = batcher
-        self._batch_size = options.val_batch_size or 4 * options.samples_per_pass
+        self._placement = engine.nodes.placement
+        self._sharers = self._placement.inside.size if self._placement.shares_batches else 1
+        self._batch_size = math.ceil((options.val_batch_size or 4 * options.samples_per_pass) / self._sharers)
         self._needs_grad = False
         self._classes = 0
         self._means = Means()
@@ -181,6 +183,16 @@ class Evaluator:
         return max(torch.finfo(each.dtype).eps for each in self._model.parameters() if each.is_floating_point()) ** 0.5
 
     def _sums(self, data: HeldOut, share: slice, most_batches: int | None = None) -> _Sums:
+        """Gives the sums over that share of the batches. Devices that share batches take turns at those."""
+        if self._sharers == 1:
+            return self._own_sums(data, share, most_batches)
+        inside = self._placement.inside
+        own = slice((share.start or 0) * inside.size + inside.rank, None, (share.step or 1) * inside.size)
+        with self._placement.computing(self._model):  # One that has fewer batches goes on lending its weights.
+            sums = self._own_sums(data, own, most_batches)
+        return _Sums.of([_Sums(*theirs) for theirs in inside.share(sums)])
+
+    def _own_sums(self, data: HeldOut, share: slice, most_batches: int | None) -> _Sums:
         """Also leaves the means of the loss's own metrics in `_means`."""
         outputs, parts, self._means = list[Any](), [], Means()
         with torch.no_grad(), self._model.register_forward_hook(lambda *call: outputs.append(call[-1])):

@@ -15,6 +15,8 @@ from farflung.comm.transport import LocalTransport
 from farflung.nodes.buffers import combined, fit_spectral_norms
 from farflung.nodes.modules import has_extra_state, replicate, tensors_of
 from farflung.nodes.nodes import Nodes
+from farflung.nodes.scattered import Scattered
+from farflung.nodes.state_map import StateMap
 
 _NUMBERS_AT_ONCE = 2**21  # Bounds the scratch memory, whatever the model's size.
 
@@ -75,13 +77,17 @@ class Consensus:
     def state_dict(self) -> dict[str, Any]:
         return {"weights": self._weights, "buffers": dict(self.model.named_buffers())}
 
+    @staticmethod
+    def map_state(state: dict[str, Any], mapping: StateMap) -> dict[str, Any]:
+        return state | {"weights": mapping.row(state["weights"])}
+
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._load_extra_state()
         self._weights.copy_(state["weights"])
         self._show_weights()
         for name, buffer in self.model.named_buffers():
-            buffer.data = state["buffers"][name].clone()
+            buffer.data = state["buffers"][name].to(buffer.device, copy=True)
 
     @torch.no_grad()
     def load_weights(self, purpose: Purpose = "evaluation") -> None:
@@ -132,9 +138,9 @@ class Consensus:
         self._show_weights()
         return bool(self._nodes.placement.total(torch.tensor(float(changed))))
 
-    def tensors(self, wanted: bool = True) -> dict[str, Tensor]:
-        """The tensors of the model's `state_dict`. Where a node is sharded, they are whole only if `wanted`."""
-        return self._nodes.placement.whole_weights(tensors_of(self.model), wanted)
+    def tensors(self) -> dict[str, Tensor | Scattered]:
+        """Gives the tensors of the model's `state_dict`, for writing them to a file."""
+        return self._nodes.placement.scattered(tensors_of(self.model))
 
     def buffers_of(self, node: int) -> Buffers:
         """Gives every process a copy of that node's buffers."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from farflung._util._compat import copy_each_
 from farflung._util.readback import Readback
+from farflung._util.scratch import release_pages
 from farflung.errors import RunFailedError
 from farflung.nodes.layout import FlatLayout
 from farflung.nodes.modules import frozen, has_extra_state, replicate
@@ -126,6 +127,11 @@ class Nodes:
         for name, values in saved.items():
             live[name].copy_(values)
 
+    def computing(self, row: int) -> contextlib.AbstractContextManager[None]:
+        """Inside it, that node's module can take its passes."""
+        gradients = dict(zip(self.layout.names, self._grad_views[row], strict=True)) if self.placement.parts else None
+        return self.placement.computing(self.modules[row], gradients)
+
     def collect_grads(self, row: int) -> None:
         """Moves what backward left on a node's module into its row of `grads`."""
         parameters = self.parameters[row]
@@ -176,16 +182,17 @@ class Nodes:
 
         A sharded node's devices join their parts, for those of them that have `wanted` set.
         """
-        return self.placement.whole_weights(self._named_weights(row), wanted)
+        return self.placement.whole_weights(self.named_weights(row), wanted)
 
-    def _named_weights(self, row: int) -> dict[str, Tensor]:
+    def named_weights(self, row: int) -> dict[str, Tensor]:
+        """Gives views of this device's parts of them."""
         return dict(zip(self.layout.names, self.layout.views(self.weights(row)), strict=True))
 
-    def export_row(self, row: int, wanted: bool) -> dict[str, Any]:
-        """What this node's module holds for itself."""
+    def export_row(self, row: int) -> dict[str, Any]:
+        """Gives what this node's module holds for itself on this device."""
         module = self.modules[row]
         return {
-            **({} if self.identical else {"weights": self.export_weights(row, wanted)}),
+            **({} if self.identical else {"weights": self.named_weights(row)}),
             "buffers": dict(module.named_buffers()),
             "extra": self.extra_state(row),
         }
@@ -198,9 +205,10 @@ class Nodes:
     def import_weights(self, row: int, weights: Mapping[str, Tensor]) -> None:
         if not weights:
             return
-        views = self._named_weights(row)
+        views = self.named_weights(row)
         for name, saved in weights.items():
-            views[name].copy_(self.placement.own_weight(name, saved))
+            views[name].copy_(saved)
+            release_pages()
         self.round_narrow(0 if self.identical else row)
 
     def import_row(self, row: int, tree: dict[str, Any]) -> None:
@@ -221,6 +229,7 @@ class Nodes:
         for name, parameter in frozen(self.modules[0]).items():
             if name in state_dict:
                 parameter.copy_(self.placement.own_weight(name, state_dict[name]))
+                release_pages()
 
 
 def _as_type(stacked: Tensor, dtype: torch.dtype, aligned: bool) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from farflung._util.scratch import release_pages
 from farflung._util.trees import map_tensors
 
 # These say how to compute, not what, and belong to the process that resumes.
@@ -56,6 +57,7 @@ def import_state(optimizer: Optimizer, tensors: Mapping[str, Tensor], saved: Map
     }
     for name, tensor in tensors.items():
         state = states[tensor] = copied_beside(saved["tensors"].get(name, {}), tensor)
+        release_pages()
         if isinstance(state.get("step"), Tensor):
             state["step"] = state["step"].to(tensor.device if id(tensor) in on_device else "cpu")
     for group, values in zip(optimizer.param_groups, saved["groups"], strict=True):

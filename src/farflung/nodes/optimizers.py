@@ -45,6 +45,8 @@ class NodeOptimizers:
         self._grad_views = [layout.views(row) for row in grads]
         self._tensors = [list(map(_twin, nodes.parameters[r], layout.views(row))) for r, row in enumerate(params)]
         self._had_grad = np.zeros((len(params), len(layout.names)), dtype=bool)
+        # A device has no state for a tensor of which it holds nothing.
+        self._is_held = np.array([shape.numel() > 0 or not nodes.placement.parts for shape in layout.shapes])
         self._of_row: list[Optimizer] = []
         self._members: dict[Optimizer, list[list[int]]] = {}
         first = self._made(make, 0, seed)
@@ -82,6 +84,7 @@ class NodeOptimizers:
 
     def offer(self, has_grad: NDArray[np.bool_]) -> None:
         """Sets each tensor's `.grad`, to None where it has none."""
+        has_grad = has_grad & self._is_held
         if len(rows := self._nodes.rows) < len(self._nodes):
             # An optimizer that cannot leave out the other nodes must find no gradients on them.
             due, has_grad = has_grad[rows], self._had_grad & self.can_step_alone

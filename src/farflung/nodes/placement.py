@@ -1,13 +1,18 @@
-"""Where a node's weights lie. This base has each node on one device; `sharding` spreads one over several."""
+"""Where a node's weights lie. This base has each node on one device; the package `placement` spreads one over more."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from farflung.comm.transport import LocalTransport, Transport
 from farflung.nodes.layout import FlatLayout
+from farflung.nodes.modules import replicate
+from farflung.nodes.parts import Parts
 
 
 class Placement:
@@ -15,27 +20,39 @@ class Placement:
 
     Attributes:
         whole_layout: the layout of the whole model, of which this device's rows may hold only a part.
+        whole_model: where the rows hold only a part, the model with its true shapes. It may have no values.
+        parts: who holds what, where checkpoints must be joined from the devices' parts.
         inside: joins the devices of this node. The one of rank 0 leads, and writes the node's files.
+        shares_batches: each device reads only its share of a batch.
     """
+
+    whole_model: nn.Module | None = None
+    parts: Parts | None = None
+    shares_batches = False
 
     def __init__(self, model: nn.Module, names: Collection[str] = ()) -> None:
         self.whole_layout = FlatLayout(model, names)
         self.inside: Transport = LocalTransport()
 
-    def part_of(self, model: nn.Module) -> nn.Module:
-        """The model with only the weights that this device holds."""
-        return model
+    def part_of(self, model: nn.Module, device: torch.device) -> nn.Module:
+        """Gives the model on that device, with only the weights that the device holds."""
+        return model if device.type == "cpu" else replicate(model, device)
 
     def towards_other_nodes(self, between: Transport) -> Transport:
         """Gives the transport for the stages, from one that joins this device to the same one of the other nodes."""
         return between
 
-    def computing(self, module: nn.Module) -> contextlib.AbstractContextManager[None]:
-        """Inside it, forward and backward passes of such a part act as those of the whole model."""
+    def computing(
+        self, module: nn.Module, gradients: Mapping[str, Tensor] | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Inside it, forward and backward passes of such a part act as those of the whole model.
+
+        The parameters get their gradients, which may lie in the tensors that `gradients` offers for them.
+        """
         return contextlib.nullcontext()
 
     def adapted(self, loss: Callable[..., Any]) -> Callable[..., Any]:
-        """`loss` for such a part."""
+        """Gives `loss` for such a part."""
         return loss
 
     def total(self, partial: Tensor) -> Tensor:
@@ -49,29 +66,36 @@ class Placement:
     def total_bytes(self, partial: int) -> int:
         return partial
 
+    def anywhere(self, flags: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Says for each flag whether it is set for any device's part of the weights."""
+        return flags
+
     def own_positions(self, positions: Tensor) -> Tensor:
-        """Those positions of a whole row that this device holds, as positions in its own row."""
+        """Gives those positions of a whole row that this device holds, as positions in its own row."""
         return positions
 
-    def whole_weights(self, named: Mapping[str, Any], wanted: bool = True) -> dict[str, Any]:
-        """Tensors under their `state_dict` names, joined from their parts on each device that has `wanted` set."""
+    def scattered(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        """Gives tensors under their `state_dict` names, with a `Scattered` in place of each part."""
+        return dict(named)
+
+    def one_at_a_time(self, named: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The same with whole tensors, each of which is joined on all devices when it is asked for."""
+        return named
+
+    def whole_weights(
+        self, named: Mapping[str, Any], wanted: bool = True, into: Mapping[str, Tensor] | None = None
+    ) -> dict[str, Any]:
+        """The same, joined at once on each device that has `wanted` set, and `into` those tensors if any are given."""
         return dict(named)
 
     def own_weight(self, name: str, whole: Tensor) -> Tensor:
         return whole
 
-    def whole_state(self, tree: Any, wanted: bool) -> Any:
-        """The same for a tree of stages' and optimizers' state."""
-        return tree
-
-    def own_state(self, tree: Any) -> Any:
-        return tree
-
     def after_sync(self, params: Tensor) -> None:
         """Called after a step in which the nodes have communicated."""
 
     def take_bytes_sent(self) -> int:
-        """What this device has sent to the node's others since the last call."""
+        """Gives what this device has sent to the node's others since the last call."""
         return 0
 
     @contextlib.contextmanager

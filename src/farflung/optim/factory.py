@@ -101,10 +101,9 @@ class OptimizerFactory:
             cast(Any, optimizer).train()
         return optimizer
 
-    @property
-    def elementwise(self) -> bool:
-        """Whether it is known to treat each number alone. Ask only a factory without groups."""
-        return is_elementwise(self.build([nn.Parameter(torch.zeros(2, 2))], ["weight"]))
+    def example(self) -> Optimizer:
+        """Gives one for a small matrix, to ask what it declares. Ask only a factory without groups."""
+        return self.build([nn.Parameter(torch.zeros(2, 2))], ["weight"])
 
     def for_names(self, names: Sequence[str]) -> Callable[[Sequence[nn.Parameter]], Optimizer]:
         return functools.partial(self.build, names=names)
@@ -163,7 +162,25 @@ def amplifies_rounding(optimizer: Optimizer) -> bool:
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:
-    return stock_type(optimizer) in [getattr(torch.optim, name) for name in _ELEMENTWISE]
+    """Whether it is known to treat each number alone."""
+    is_torchs = stock_type(optimizer) in [getattr(torch.optim, name) for name in _ELEMENTWISE]
+    return is_torchs or _declares(optimizer, "elementwise")
+
+
+def is_tensorwise(optimizer: Optimizer) -> bool:
+    """Whether it is known to treat each tensor alone."""
+    is_torchs = type(optimizer) in (torch.optim.Adafactor, torch.optim.Muon)
+    return is_torchs or is_elementwise(optimizer) or _declares(optimizer, "tensorwise")
+
+
+def _declares(optimizer: Optimizer, promise: str) -> bool:
+    """What a parent class promises about its own step need not hold for another."""
+    for owner in (optimizer, *type(optimizer).__mro__):
+        if promise in vars(owner):
+            return bool(vars(owner)[promise])
+        if owner is not optimizer and "step" in vars(owner):
+            return False
+    return False
 
 
 def _group_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -34,6 +34,8 @@ class MuonWithAdamW(Optimizer):
     type, it is used only on CUDA, and never for weights in float64.
     """
 
+    tensorwise = True
+
     def __init__(
         self,
         params: ParamsT,

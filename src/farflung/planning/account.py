@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from farflung.sharding.mesh import Mesh
+from farflung.placement.mesh import Mesh
 
 BYTES_PER_PROCESS = 400_000_000  # Python with torch loaded.
 
@@ -44,16 +44,15 @@ class Memory:
 
 def on_one_device(whole: Memory, mesh: Mesh | None) -> Memory:
     """Gives what each device of sharded nodes takes, of the memory that the same nodes would take unsharded."""
-    weight_shards = mesh.devices if mesh and mesh.splits_weights else 1
     input_shards = mesh.devices if mesh and mesh.splits_inputs else 1
+    if not (mesh and mesh.splits_weights):
+        return dataclasses.replace(whole, activations=whole.activations // input_shards)
     return Memory(
-        weights=whole.weights // weight_shards,
-        gradients=whole.gradients // weight_shards,
-        optimizer_state=whole.optimizer_state // weight_shards,
-        strategy_state=whole.strategy_state // weight_shards,
+        weights=whole.weights // mesh.devices,
+        gradients=whole.gradients // mesh.devices,
+        optimizer_state=whole.optimizer_state // mesh.devices,
+        strategy_state=whole.strategy_state // mesh.devices,
         activations=whole.activations // input_shards,
-        scratch=whole.scratch // weight_shards,
-        first_weights=whole.first_weights,  # Each process gets the whole model, and then cuts out its part.
-        overhead=whole.overhead,
-        loading=whole.loading,
+        scratch=whole.scratch // mesh.devices,
+        overhead=whole.overhead,  # The first weights lie in a file, and so does the model while it is built.
     )

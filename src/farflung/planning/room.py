@@ -9,11 +9,12 @@ import torch
 
 from farflung._util.randomness import CPU
 from farflung._util.threads import split_evenly
+from farflung._util.trees import tensor_bytes
 from farflung.errors import BadInputError, format_bytes
+from farflung.placement.mesh import Mesh
 from farflung.planning.account import BYTES_PER_PROCESS, Memory, on_one_device
 from farflung.planning.estimate import Estimate
 from farflung.planning.rehearsal import Rehearsal
-from farflung.sharding.mesh import Mesh
 from farflung.training.engines import allowed_paths
 from farflung.training.job import Job
 
@@ -97,7 +98,7 @@ class Fit:
         total = self._devices * sum(count * self._process(held, complete).peak for held, count in shares.items())
         if not room.is_host:
             return round(_GPU_ROUNDING * total)
-        if self._job and not room.starts_processes:  # Each process has its model already.
+        if self._job and not (room.starts_processes or self._job.parts):  # Each process has its model already.
             total -= holders * self._devices * (self._estimate.trainable_bytes + self._estimate.frozen_bytes)
         return total
 
@@ -129,6 +130,10 @@ class Fit:
             overhead += seated * self._module_bytes
         if self._room.starts_processes:
             overhead += BYTES_PER_PROCESS
+        parts = self._job.parts if self._job else None
+        if parts:  # During a pass, FSDP2 has its own shard of each tensor that lies whole on one device.
+            owned = [estimate.model.get_parameter(name) for name in parts.owners]
+            overhead += tensor_bytes(owned) // parts.devices
         return overhead
 
     @functools.cached_property
@@ -141,8 +146,8 @@ class Fit:
 
     @functools.cached_property
     def _rehearsal(self) -> Rehearsal | None:
-        """None if there is no job yet, or no room for it, as for a model that fits only in shards."""
-        if self._job is None or not self._has_room_to_rehearse(0):
+        """None if there is no job yet or no room for it, or if no process is to hold the whole model."""
+        if self._job is None or self._job.parts or not self._has_room_to_rehearse(0):
             return None
         device = CPU if self._room.is_host else self._room.device
         return Rehearsal(self._job, device, self._estimate.seated(self._most_held))

@@ -18,6 +18,7 @@ from farflung.network.protocols import Syncer
 from farflung.network.simulation import Simulation
 from farflung.network.timeline import Timeline
 from farflung.nodes.consensus import Consensus
+from farflung.nodes.state_map import StateMap
 from farflung.rounds.asynchronous import AsynchronousMembership, settled
 from farflung.rounds.membership import Owner, Turn
 from farflung.runfolder.actions import ACTIONS, read_actions
@@ -39,6 +40,7 @@ class ActedMembership(AsynchronousMembership, abc.ABC):
         super().attach(pipeline, owner, max_steps)
         self._uploads: dict[int, list[tuple[int, Packet]]] = collections.defaultdict(list)
         self._downloads: dict[int, list[list[Tensor]]] = collections.defaultdict(list)
+        self._downloading: dict[int, list[list[int]]] = collections.defaultdict(list)  # The fragments in each.
         self._present = [True] * self._num_nodes
         self._due: dict[int, int] = {}
         self._step_of_due = 0
@@ -83,26 +85,33 @@ class ActedMembership(AsynchronousMembership, abc.ABC):
 
     def _on_reply(self, node: int, fragment: int) -> None:
         self._downloads[node].append([self._serving.reply(node, fragment)])
+        self._downloading[node].append([fragment])
 
     def _on_receive(self, node: int, fragment: int) -> None:
-        (weights,) = self._downloads[node].pop(0)
+        (weights,) = self._take_download(node)
         if node in self._ids:
             self._learners.receive(self._row_of(node), fragment, weights)
 
     def _on_leave(self, node: int, _: int) -> None:
         self._uploads[node] = []
         self._downloads[node] = []
+        self._downloading[node] = []
         self._present[node] = False
 
     def _on_admit(self, node: int, _: int) -> None:
         self._downloads[node].append(self._serving.admit(node))
+        self._downloading[node].append(list(range(len(self._learners.coding.fragments))))
 
     def _on_restart(self, node: int, _: int) -> None:
-        fragments = self._downloads[node].pop(0)
+        fragments = self._take_download(node)
         self._present[node] = True
         self._ages[node] = 0
         if node in self._ids:
             self._restart(node, fragments)
+
+    def _take_download(self, node: int) -> list[Tensor]:
+        self._downloading[node].pop(0)
+        return self._downloads[node].pop(0)
 
     # The result.
 
@@ -161,7 +170,31 @@ class ActedMembership(AsynchronousMembership, abc.ABC):
         uploads = {node: [[each, *packet] for each, packet in queue] for node, queue in self._uploads.items() if queue}
         downloads = {node: queue for node, queue in self._downloads.items() if queue}
         nodes = {"node_steps": self.node_steps, "present": self._present, "ages": self._ages}
-        return {"asynchronous": nodes | {"uploads": uploads, "downloads": downloads}}
+        downloading = {node: self._downloading[node] for node in downloads}
+        return {"asynchronous": nodes | {"uploads": uploads, "downloads": downloads, "downloading": downloading}}
+
+    def map_state(self, shared: dict[str, Any], mapping: StateMap) -> dict[str, Any]:
+        """Gives the shared tree, with the messages that are under way passed through `mapping`."""
+        saved = shared["asynchronous"]
+        coding = self._learners.coding
+
+        def upload(fragment: int, work: Tensor, payload: Tensor) -> list[Any]:
+            return [fragment, work.to(self._ctx.params.device), coding.map_payload(fragment, payload, mapping)]
+
+        def download(fragments: list[int], message: list[Tensor]) -> list[Any]:
+            if not fragments:
+                raise BadInputError(
+                    "This checkpoint does not say which fragments are on their way. Resume it for a round with "
+                    "whole weights, and shard them after that."
+                )
+            pairs = zip(fragments, message, strict=True)
+            return [mapping.row(weights, coding.fragments[fragment].whole_tensors) for fragment, weights in pairs]
+
+        uploads = {node: [upload(*each) for each in queue] for node, queue in saved["uploads"].items()}
+        downloads = {
+            node: list(map(download, saved["downloading"][node], queue)) for node, queue in saved["downloads"].items()
+        }
+        return shared | {"asynchronous": saved | {"uploads": uploads, "downloads": downloads}}
 
     def load_state_dict(self, shared: Mapping[str, Any], state_of: Callable[[int], Any]) -> None:
         saved = shared["asynchronous"]
@@ -170,6 +203,7 @@ class ActedMembership(AsynchronousMembership, abc.ABC):
         self._present = saved["present"]
         self._ages = saved["ages"]
         self._downloads.update(saved["downloads"])
+        self._downloading.update(saved["downloading"])
         for node, queue in saved["uploads"].items():
             self._uploads[node] = [(fragment, Packet(*tensors)) for fragment, *tensors in queue]
 

@@ -19,14 +19,17 @@ class Healer:
         self._fresh_optimizer = copy.deepcopy(pipeline.export_row(0)["optimizer"])
 
     def state_of(self, row: int) -> dict[str, Any]:
-        """Gives what that node hands over. The tensors are live, not copies."""
+        """Gives what that node hands over. The tensors are live, not copies.
+
+        Of a sharded node it is this device's part, for the matching device of another, and takes no message.
+        """
         stages = self._pipeline.export_stages(row)
         for name, state in stages.items():
             for key in state.keys() & self._pipeline.named_stages[name].reset_on_join:
                 state[key] = map_tensors(torch.zeros_like, state[key])
-        node = self._nodes.export_row(row, wanted=True)
+        node = self._nodes.export_row(row)
         if self._nodes.identical:
-            node["weights"] = self._nodes.export_weights(row, wanted=True)
+            node["weights"] = self._nodes.named_weights(row)
         return {"node": node, "stages": stages}
 
     def heal(self, rows: Iterable[int], state: dict[str, Any]) -> None:

@@ -179,4 +179,4 @@ class Membership:
         """Releases what it holds, however the run has ended."""
 
     def _weights_checksum(self) -> str:
-        return checksum(self._nodes.placement.whole_weights(tensors_of(self._nodes.modules[0])))
+        return checksum(self._nodes.placement.one_at_a_time(tensors_of(self._nodes.modules[0])))

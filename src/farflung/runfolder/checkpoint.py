@@ -13,11 +13,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from farflung._util.randomness import CPU
 from farflung._util.trees import LazyDict
 from farflung.errors import BadInputError, require_format
 from farflung.runfolder.encoding import decode, encode
 from farflung.runfolder.files import write_tensors, write_text
 from farflung.runfolder.migrations.settings import manifest_upgraded
+from farflung.runfolder.streaming import mapped_tensors
 
 FORMAT_VERSION = 3
 MANIFEST, WEIGHTS = "manifest.json", "model.safetensors"
@@ -56,31 +58,42 @@ class Checkpoint:
     def at(cls, folder: Path, step: int) -> "Checkpoint":
         return cls(folder / f"step-{step:08}")
 
-    def write_trees(self, name: str, trees: Mapping[str, Any], device: torch.device) -> dict[str, str]:
-        """Writes `name`.json and `name`.safetensors, and gives their checksums."""
+    def write_trees(
+        self, name: str, trees: Mapping[str, Any], device: torch.device, writes: bool = True
+    ) -> dict[str, str]:
+        """Writes `name`.json and `name`.safetensors, and gives their checksums. See `write_tensors` for `writes`."""
         tensors: dict[str, Tensor] = {}
         index = {key: encode(tree, key, tensors, device) for key, tree in trees.items()}
+        write_tensors(self.path / f"{name}.safetensors", tensors, writes)
+        if not writes:
+            return {}
         write_text(self.path / f"{name}.json", json.dumps(index))
-        write_tensors(self.path / f"{name}.safetensors", tensors)
         return {file: self.checksum(file) for file in (f"{name}.json", f"{name}.safetensors")}
 
-    def state_dict(self, ids: range, device: torch.device) -> Mapping[str, Any]:
-        """The trees that were saved, for a process with these nodes. Each is read only when it is asked for."""
+    def state_dict(self, ids: range, device: torch.device | None) -> Mapping[str, Any]:
+        """The trees that were saved, for a process with these nodes. Each is read only when it is asked for.
+
+        Without a `device` the tensors stay in their files, for a process that needs only a part of each.
+        """
 
         @functools.lru_cache(maxsize=1)
         def opened(name: str) -> tuple[dict[str, Any], Any]:
             index = json.loads((self.path / f"{name}.json").read_bytes())
-            return index, safetensors.safe_open(self.path / f"{name}.safetensors", "pt")
+            path = self.path / f"{name}.safetensors"
+            return index, safetensors.safe_open(path, "pt").get_tensor if device else mapped_tensors(path).__getitem__
 
         def read(name: str, key: str) -> Any:
-            index, file = opened(name)
-            return decode(index[key], file.get_tensor, device)
+            index, read_tensor = opened(name)
+            return decode(index[key], read_tensor, device or CPU)
+
+        def mapped_weights() -> dict[str, Tensor]:
+            return {name: tensor for path in self.weight_files() for name, tensor in mapped_tensors(path).items()}
 
         makers = {SHARED: functools.partial(read, SHARED, SHARED)}
         for name in self.files_for(ids):
             for node in nodes_in(name) or ():
                 makers[node_key(node)] = functools.partial(read, Path(name).stem, node_key(node))
-        return LazyDict({**makers, MODEL_KEY: self.weights})
+        return LazyDict({**makers, MODEL_KEY: self.weights if device else mapped_weights})
 
     def weights(self) -> dict[str, Tensor]:
         """The consensus model, with the frozen weights if the run stores them."""

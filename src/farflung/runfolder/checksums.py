@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from farflung._util.disk import appearing
+from farflung._util.scratch import release_pages
 from farflung._util.trees import tensors_in
 from farflung.comm.transport import bytes_of
 from farflung.data.base.download import cache_dir
@@ -27,6 +28,7 @@ def checksum(tree: Any) -> str:
     total = 0
     for tensor in tensors_in(tree):
         total = zlib.crc32(bytes_of(tensor.cpu()).numpy().data, total)
+        release_pages()
     return f"{total:08x}"
 
 

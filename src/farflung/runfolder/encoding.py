@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from farflung.errors import RunFailedError
+from farflung.nodes.scattered import Scattered
 
 
-def encode(tree: Any, path: str, tensors: dict[str, Tensor], device: torch.device) -> Any:
+def encode(tree: Any, path: str, tensors: dict[str, Any], device: torch.device) -> Any:
     """JSON data for `tree`. Its tensors are added to `tensors` under their paths, and are not copied."""
-    if isinstance(tree, Tensor):
+    if isinstance(tree, Tensor | Scattered):
         while path in tensors:
             path += "'"
         tensors[path] = tree

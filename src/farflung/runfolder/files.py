@@ -5,13 +5,17 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 from torch import Tensor
 
 from farflung._util.disk import appearing
+from farflung._util.scratch import is_in_scratch
+from farflung.comm.world import on_all_ranks
 from farflung.errors import RunFailedError
+from farflung.nodes.scattered import Scattered
+from farflung.runfolder.streaming import file_content
 
 _LONGEST_LINE = 100_000_000
 
@@ -48,8 +52,34 @@ def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Tied tensors are written under each of their names, so that any `load_state_dict` finds them."""
+def write_tensors(path: Path, tensors: Mapping[str, Tensor | Scattered], writes: bool = True) -> None:
+    """Writes a safetensors file, if this process `writes`. With `Scattered` tensors, all their devices must call it.
+
+    Tied tensors are written under each of their names, so that any `load_state_dict` finds them.
+    """
+    inside = next((each.inside for each in tensors.values() if isinstance(each, Scattered)), None)
+    if inside:
+        content = file_content(tensors, inside.share(writes), writes)
+        on_all_ranks(inside, lambda: _write_in_pieces(path if writes else None, content))
+    elif writes and any(map(is_in_scratch, tensors.values())):
+        _write_in_pieces(path, file_content(tensors, [True], True))
+    elif writes:
+        _write_at_once(path, cast(Mapping[str, Tensor], tensors))
+
+
+def _write_in_pieces(path: Path | None, content: Iterator[bytes | memoryview]) -> None:
+    try:
+        if path:
+            make_folder(path.parent)
+            with replacing(path) as temporary, temporary.open("wb") as file:
+                for piece in content:
+                    file.write(piece)
+    finally:
+        for _ in content:  # The other devices send their pieces, and wait for this one's, even if the disk is full.
+            pass
+
+
+def _write_at_once(path: Path, tensors: Mapping[str, Tensor]) -> None:
     seen = set()
     apart = {}
     for name, tensor in tensors.items():

@@ -5,8 +5,6 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from farflung.runfolder.checkpoint import Checkpoint, file_checksum
 from farflung.runfolder.files import write_tensors
 
@@ -27,13 +25,14 @@ class FrozenWeights:
     def for_export(self, weights: Mapping[str, Any]) -> dict[str, Any]:
         return dict(weights) if self._stored else self.left_out_of(weights)
 
-    def store(self, weights: Mapping[str, Tensor], folder: Path) -> dict[str, Any]:
-        """Writes them unless they are there. Gives what the manifest says of them."""
+    def store(self, weights: Mapping[str, Any], folder: Path, writes: bool) -> dict[str, Any]:
+        """Writes them unless they are there. Gives what the manifest says of them. See `write_tensors` for `writes`."""
         if not (self._names and self._stored):
             return {"frozen": None} if self._names else {}
-        if not (self._entry and (folder / self._entry["file"]).exists()):
-            draft = folder / f".frozen-{uuid.uuid4().hex[:12]}.partial"
-            write_tensors(draft, {name: weights[name] for name in self._names})
+        is_missing = writes and not (self._entry and (folder / self._entry["file"]).exists())
+        draft = folder / f".frozen-{uuid.uuid4().hex[:12]}.partial"
+        write_tensors(draft, {name: weights[name] for name in self._names}, is_missing)
+        if is_missing:
             # Named by its content, so that it never replaces the file of checkpoints that were set aside.
             checksum = file_checksum(draft)
             self._entry = {

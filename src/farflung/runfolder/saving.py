@@ -7,7 +7,7 @@ from typing import Any
 
 from farflung._util.disk import flush
 from farflung.comm.transport import Transport
-from farflung.comm.world import World, on_rank_zero
+from farflung.comm.world import World, on_all_ranks
 from farflung.runfolder.checkpoint import MODEL_KEY, SHARED, WEIGHTS, Checkpoint, checkpoints_in, node_key, part_name
 from farflung.runfolder.files import make_folder, write_tensors, writing
 from farflung.runfolder.folder import RunFolder
@@ -27,7 +27,8 @@ def save(
 
     Args:
         state: the trees `shared`, `model` and one for each node, which all processes ask for in the same order.
-        inside: joins the devices of this process's nodes, the first of which writes them.
+        inside: joins the devices of this process's nodes, the first of which writes them. The others send it their
+            parts, one at a time.
         parts: the ids of the nodes that share a file.
         record: the `step`, and whatever else goes into the manifest.
     """
@@ -38,23 +39,25 @@ def save(
         files: dict[str, str] = {}
         for part in parts:
             trees = {key: state[key] for key in map(node_key, part)}
-            write = functools.partial(draft.write_trees, part_name(part), trees, world.device)
-            files |= on_rank_zero(inside, write) or {}
+            write = functools.partial(draft.write_trees, part_name(part), trees, world.device, inside.rank == 0)
+            files |= on_all_ranks(inside, write)
         return files
 
     try:
         world.on_all_ranks(lambda: make_folder(draft.path))
         written = world.transport.share(world.on_all_ranks(write_nodes))
         files = {name: checksum for part in written for name, checksum in part.items()}
-        shared, weights = state[SHARED], state[MODEL_KEY]
+        shared = {SHARED: state[SHARED]}
+        weights = state[MODEL_KEY]
+        writes = folder.writer
+        files |= world.on_all_ranks(lambda: draft.write_trees(SHARED, shared, world.device, writes))
+        world.on_all_ranks(lambda: write_tensors(draft.path / WEIGHTS, frozen.left_out_of(weights), writes))
+        frozen_entry = world.on_all_ranks(lambda: frozen.store(weights, folder.checkpoints, writes))
 
         def commit() -> None:
             if not folder.writer:
                 return
-            common = draft.write_trees(SHARED, {SHARED: shared}, world.device)
-            write_tensors(draft.path / WEIGHTS, frozen.left_out_of(weights))
-            common[WEIGHTS] = draft.checksum(WEIGHTS)
-            draft.write_manifest({**record, **frozen.store(weights, folder.checkpoints), "files": files | common})
+            draft.write_manifest({**record, **frozen_entry, "files": files | {WEIGHTS: draft.checksum(WEIGHTS)}})
             with writing(final.path):
                 folder.flush_logs()
                 flush(draft.path)

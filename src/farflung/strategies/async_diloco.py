@@ -33,6 +33,7 @@ class AsyncDiLoCo(AsyncStrategy):
         dynamic: a node's round has ⌊H · its speed / the greatest speed⌋ steps, and not H.
     """
 
+    elementwise = True
     search_space: ClassVar[SearchSpace] = {
         **AsyncStrategy.search_space,
         "outer_lr": OUTER_RATES,

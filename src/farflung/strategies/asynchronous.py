@@ -8,6 +8,7 @@ from farflung._util.validation import NonNegative, Share
 from farflung.errors import BadInputError
 from farflung.network.protocols import RoundTrips, ServerProtocol
 from farflung.nodes.layout import FlatLayout
+from farflung.optim.factory import is_elementwise, is_tensorwise
 from farflung.strategies.core import Stage
 from farflung.strategies.core.search_space import CODECS, ROUND_LENGTHS, SearchSpace
 from farflung.strategies.parts.codecs import CodecSpec, make_codec
@@ -34,9 +35,20 @@ class AsyncStrategy(Periodic):
 
     search_space: ClassVar[SearchSpace] = {"h": ROUND_LENGTHS, "compress": CODECS}
 
+    # What the rules promise, as for a `Stage`. Each tensor in their state must then have the shape of their weights.
+    elementwise: ClassVar[bool] = False
+    tensorwise: ClassVar[bool] = False
+
     grace: NonNegative = 0.0
     compress: CodecSpec | None = None
     density: Share | None = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # What a parent promises about its own rules need not hold for others.
+        if vars(cls).keys() & {"start", "on_round_end", "on_arrival", "before_reply", "before_result"}:
+            cls.elementwise = vars(cls).get("elementwise", False)
+            cls.tensorwise = vars(cls).get("tensorwise", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,9 +91,11 @@ class AsyncStrategy(Periodic):
         is_own = type(self).on_round_end is not AsyncStrategy.on_round_end
         rule = (lambda node: self.on_round_end(node._copy())) if is_own else self.on_round_end
         learners = Learners(rule, self._fragments(), make_codec(self.compress, self.density))
-        serving = Serving(
-            learners, self.outer_step(), self.start, self.on_arrival, self.before_reply, self.before_result
-        )
+        outer_step = self.outer_step()
+        serving = Serving(learners, outer_step, self.start, self.on_arrival, self.before_reply, self.before_result)
+        optimizer = outer_step.factory.example()
+        serving.elementwise = self.elementwise and is_elementwise(optimizer)
+        serving.tensorwise = (self.elementwise or self.tensorwise) and is_tensorwise(optimizer)
         return [Clip(), Step(), learners, serving]
 
     def _fragments(self) -> Fragments:

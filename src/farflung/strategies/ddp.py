@@ -40,7 +40,7 @@ class DDP(Strategy):
 class Bfloat16Mean(Stage):
     """The sum is taken in at least float32 and in the nodes' order, so it is the same in every layout."""
 
-    works_on_shards = True
+    elementwise = True
     needs_all_nodes = True
     traffic_key = same_in_every_step
 

@@ -33,6 +33,7 @@ class DecoupledDiLoCo(AsyncStrategy):
         outer_momentum: the outer Nesterov momentum (default: by the number of rounds and nodes).
     """
 
+    tensorwise = True
     search_space: ClassVar[SearchSpace] = {
         **AsyncStrategy.search_space,
         "outer_lr": OUTER_RATES,

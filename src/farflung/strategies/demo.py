@@ -43,6 +43,7 @@ class DeMo(Strategy):
 class DecoupledMomentum(Stage):
     """The DCT is linear, so δ is kept as coefficients. That saves each node the inverse transform."""
 
+    tensorwise = True
     traffic_key = same_in_every_step
     needs_all_nodes = True
     per_tensor = ("residuals",)

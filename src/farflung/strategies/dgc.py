@@ -82,6 +82,7 @@ class DGC(Strategy):
 
 
 class CompressedMomentum(Stage):
+    tensorwise = True
     needs_all_nodes = True
     per_weight = ("u", "v", "vector_momentum", "decay_momentum")
 

@@ -30,6 +30,7 @@ class FedBuff(AsyncStrategy):
         outer_momentum: its momentum.
     """
 
+    elementwise = True
     search_space: ClassVar[SearchSpace] = {
         **AsyncStrategy.search_space,
         "outer_lr": OUTER_RATES,

@@ -44,6 +44,7 @@ class NoLoCo(Periodic):
 
 
 class PairSync(OuterSync):
+    elementwise = True
     own_anchors = True
 
     def __init__(self, options: NoLoCo) -> None:

@@ -12,6 +12,7 @@ from farflung._util.profiling import phase
 from farflung._util.trees import map_tensors
 from farflung.comm.ledger import Events, OutsideRoundError
 from farflung.errors import BadInputError
+from farflung.nodes.state_map import StateMap
 from farflung.strategies.core import Context, Stage, Strategy
 from farflung.strategies.parts.stages import Clip
 
@@ -119,6 +120,14 @@ class Pipeline:
             own.update(state.import_row(own, saved, row, len(self.ctx.node_ids)))
         if self.optimizer_is == "per node":
             self.ctx.optimizers.import_row(row, tree["optimizer"])
+
+    def map_state(self, tree: dict[str, Any], mapping: StateMap) -> dict[str, Any]:
+        """Gives the shared tree or a node's, with the stages' and the optimizer's state passed through `mapping`."""
+        stages = dict(tree.get("stages", {}))
+        for name in sorted(stages.keys() & self.named_stages.keys()):
+            stages[name] = self.named_stages[name].map_state(self.ctx, stages[name], mapping)
+        mapped = tree | {"stages": stages} if stages else tree
+        return mapped | {"optimizer": mapping.optimizer(tree["optimizer"])} if tree.get("optimizer") else mapped
 
     def start_added_stages(self, warn: Callable[[str], None]) -> None:
         """Call this after the imports, so that what those stages take from the weights comes from the restored ones."""

@@ -1,10 +1,11 @@
 from collections.abc import Hashable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from farflung._util.validation import Count, CountOrZero, NonNegative
+from farflung.nodes.state_map import StateMap
 from farflung.strategies.core import Context, Stage, Strategy
 from farflung.strategies.core.search_space import Range, SearchSpace
 from farflung.strategies.parts.stages import Clip, Step
@@ -43,6 +44,7 @@ class PowerSGD(Strategy):
 
 
 class LowRankMean(Stage):
+    tensorwise = True
     needs_all_nodes = True
     per_weight = ("error",)
 
@@ -53,15 +55,28 @@ class LowRankMean(Stage):
         self.matrices: dict[str, tuple[slice, int, int, int]] = {}
         whole = []
         for name, span, shape in zip(ctx.layout.names, ctx.layout.spans, ctx.layout.shapes, strict=True):
-            n, m = shape[:1].numel(), shape[1:].numel()
-            rank = min(n, m, self.options.rank)
-            if (n + m) * rank * self.options.min_compression_rate < n * m:
-                self.matrices[name] = span, n, m, rank
+            rank = self._rank_of(shape)
+            if rank:
+                self.matrices[name] = span, shape[:1].numel(), shape[1:].numel(), rank
             else:
                 whole.append(span)
         self.whole = ctx.layout.positions(whole)
+        shapes = ctx.placement.whole_layout.shapes
+        self._compressed = [index for index, shape in enumerate(shapes) if self._rank_of(shape)]
         self._draw_q(ctx)
         self.per_node.error = torch.zeros_like(ctx.grads) if self.options.error_feedback else None
+
+    def _rank_of(self, shape: torch.Size) -> int:
+        """Gives 0 for a tensor that is sent whole."""
+        rows = shape[:1].numel()
+        columns = shape[1:].numel()
+        rank = min(rows, columns, self.options.rank)
+        return rank if (rows + columns) * rank * self.options.min_compression_rate < rows * columns else 0
+
+    def map_entry(self, ctx: Context, name: str, saved: Any, mapping: StateMap) -> Any:
+        if name == "q":
+            return mapping.by_tensor(saved, self._compressed)
+        return super().map_entry(ctx, name, saved, mapping)
 
     def traffic_key(self, ctx: Context) -> Hashable:
         return ctx.step <= self.options.uncompressed_steps
@@ -79,7 +94,8 @@ class LowRankMean(Stage):
         products = ctx.for_rows(lambda rows: [m[rows] @ q for m, q in zip(ms, qs, strict=True)])
         gradient[self.whole], *ps = mean_of_each(ctx, [ctx.grads[:, self.whole], *products])
         ps = [torch.linalg.qr(p.to(torch.promote_types(p.dtype, torch.float32))).Q.to(p.dtype) for p in ps]
-        new_qs = mean_of_each(ctx, ctx.for_rows(lambda rows: [(p.T @ m[rows]).mT for m, p in zip(ms, ps, strict=True)]))
+        products = ctx.for_rows(lambda rows: [(p.T @ m[rows]).mT for m, p in zip(ms, ps, strict=True)])
+        new_qs = mean_of_each(ctx, products) if self._compressed else []
         for (span, *_), p, q, new_q in zip(self.matrices.values(), ps, qs, new_qs, strict=True):
             gradient[span] = (p @ new_q.T).flatten()
             q.copy_(new_q.where(new_q.any(0), q))  # A column of zeros would never recover.
@@ -93,9 +109,7 @@ class LowRankMean(Stage):
 
 
 def mean_of_each(ctx: Context, tensors: list[Tensor]) -> list[Tensor]:
-    """The means of several [K, ...] tensors, in one message."""
-    if not tensors:
-        return []
-    means = ctx.comm.mean(torch.cat([rows.flatten(1) for rows in tensors], dim=1))
+    """The means of several [K, ...] tensors, in one message. A device that owns no matrix sends an empty one."""
+    means = ctx.comm.mean(torch.cat([ctx.grads[:, :0], *(rows.flatten(1) for rows in tensors)], dim=1))
     parts = means.split([rows[0].numel() for rows in tensors])
     return [part.view(rows.shape[1:]) for part, rows in zip(parts, tensors, strict=True)]

@@ -42,12 +42,12 @@ class SCAFFOLD(Periodic):
 
 
 class CorrectedStep(Stage):
+    elementwise = True
     needs_all_nodes = True
     per_weight = ("control", "rates")
 
     def __init__(self, weight_decay: float, sync: OuterSync) -> None:
         self.weight_decay, self.sync = weight_decay, sync
-        self.elementwise = sync.elementwise
 
     def start(self, ctx: Context) -> None:
         self.per_node.control = torch.zeros_like(ctx.params)

@@ -1,10 +1,13 @@
+import functools
 from collections.abc import Hashable
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
+from farflung._util.trees import map_tensors
 from farflung._util.validation import Count, CountOrZero, Share
+from farflung.nodes.state_map import StateMap
 from farflung.strategies.core import Context, Stage, Strategy
 from farflung.strategies.core.search_space import Range, SearchSpace
 from farflung.strategies.parts.stages import Clip, Every, Step
@@ -35,16 +38,23 @@ class SPARTA(Strategy):
 
 
 class SparseAverage(Stage):
-    works_on_shards = True
+    elementwise = True
     needs_all_nodes = True
 
     def __init__(self, options: SPARTA) -> None:
         self.options, self.rounds = options, Every(options.interval)
-        self.elementwise = not options.delay  # A message in flight is state, and no row.
 
     def start(self, ctx: Context) -> None:
         self.shared.in_flight = []
         self._cycle, self._order = -1, torch.empty(0)
+
+    def map_entry(self, ctx: Context, name: str, saved: Any, mapping: StateMap) -> Any:
+        in_flight = []
+        for due, _, mean in saved:
+            chosen = self._choose(ctx, (due - self.options.delay) // self.options.interval)
+            values = map_tensors(functools.partial(mapping.at_positions, chosen), mean)
+            in_flight.append((due, mapping.positions(chosen), values))
+        return in_flight
 
     def traffic_key(self, ctx: Context) -> Hashable:
         return None if self.options.delay or self.options.selection != "random" else bool(self.rounds.ended(ctx))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from farflung._util.scratch import release_pages
 from farflung._util.trees import map_tensors, map_tree
 from farflung.comm.ledger import InFlight, Ledger
 from farflung.comm.transport import Pending
@@ -85,6 +86,7 @@ def import_row(current: Any, saved: Any, row: int, rows: int) -> Any:
         current.import_row(row, saved)
         return current
     if isinstance(saved, Tensor):
+        release_pages()
         whole = current if _fits(current, (rows, *saved.shape), saved) else saved.new_empty(rows, *saved.shape)
         whole[row] = saved
         return whole

@@ -19,7 +19,6 @@ from farflung.monitoring.observer import Observer
 from farflung.monitoring.refresh import BufferRefresh
 from farflung.monitoring.traffic import TrafficRecorder
 from farflung.nodes.consensus import Consensus
-from farflung.nodes.modules import replicate
 from farflung.nodes.nodes import Nodes
 from farflung.nodes.optimizers import has_modes
 from farflung.optim.factory import amplifies_rounding
@@ -39,7 +38,8 @@ def open_data(job: Job, world: World, stored_config: Mapping[str, Any], exits: c
     ids = job.layout.nodes_of(world.transport.rank)
     batcher = world.on_all_ranks(lambda: job.datasets.batcher(world.device, *job.dtypes))
     cohort = job.cohort if job.sampling else None
-    feed = world.on_all_ranks(lambda: job.datasets.feed(ids, batcher, cohort))
+    share = job.layout.share_of(world.transport.rank)
+    feed = world.on_all_ranks(lambda: job.datasets.feed(ids, batcher, cohort, share))
     exits.callback(feed.close)
     if feed.shards is None:
         refusals.refuse({"iterable data", *job.traits})
@@ -61,15 +61,13 @@ def make_replica(job: Job, world: World, membership: Membership, data: RunData, 
     threads = exits.enter_context(Threads(min(len(rows), world.cores) if is_parallel else 1, world.cores))
     startup_bytes = take_first_weights(job.model, world.transport) if world.launch else 0
 
-    placement, between_nodes = job.layout.place(job.model, world.transport)
+    placement, between_nodes = job.layout.place(job.model, world.transport, job.parts)
     comm = Comm(job.num_nodes, between_nodes, threads, placement.total_bytes)
     if membership.held:
         comm.regroup(between_nodes, [membership.held])
     comm.ledger.record("startup", (job.num_nodes - 1) * startup_bytes)
 
-    model = placement.part_of(job.model)
-    if world.device.type != "cpu":
-        model = replicate(model, world.device)
+    model = placement.part_of(job.model, world.device)
     nodes = Nodes(model, rows, job.strategy.identical, placement=placement, compiled=options.compile)
     del model  # On a GPU, that frees its copy before the stages take theirs.
 

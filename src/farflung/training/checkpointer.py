@@ -75,7 +75,8 @@ class Checkpointer:
         if not found:
             return None
         self.frozen.take_up(found)
-        return resuming.state_in(found, replica.ids, world.device, replica.pipeline)
+        device = None if job.parts else world.device  # Only a sharded node's own parts go to its devices.
+        return resuming.state_in(found, replica.ids, device, replica.pipeline)
 
     def go_on_from(self, step: int) -> None:
         """Sets aside what the folder has of later steps."""

@@ -22,6 +22,7 @@ from farflung.data.indices import LazyIndices
 from farflung.data.loader import LoaderPool
 from farflung.data.partitions import PARTITIONS
 from farflung.data.shard import Shard, open_dataset
+from farflung.data.shares import DeviceShare
 from farflung.data.streams import IterableStream
 from farflung.data.text.token_samples import Survey
 from farflung.data.text.tokenizing import load_tokenizer, tokenizer_name
@@ -142,10 +143,16 @@ class Datasets:
             return _of_nodes(self.train, "train_data", ids, self.num_nodes, self.options.seed)
         return self.train[ids.start : ids.stop] if isinstance(self.train, list) else []
 
-    def feed(self, ids: range, batcher: Batcher, cohort: Callable[[int], Sequence[int]] | None = None) -> Feed:
+    def feed(
+        self,
+        ids: range,
+        batcher: Batcher,
+        cohort: Callable[[int], Sequence[int]] | None = None,
+        share: DeviceShare | None = None,
+    ) -> Feed:
         options = self.options
         order = options.batch_size, options.samples_per_pass, options.drop_last, options.shuffle, options.seed
-        batching = Batching(*order, self.augmentation, options.prefetch, cohort)
+        batching = Batching(*order, self.augmentation, options.prefetch, cohort, share)
         sources = self.own_sources(ids) or IterableStream(self.train, "train_data")
         return (PrefetchingFeed if batcher.device.type == "xla" else Feed)(
             sources, ids, self.num_nodes, batching, batcher

@@ -13,7 +13,6 @@ from farflung.models.catalog import MODELS
 from farflung.nodes.modules import frozen
 from farflung.optim.factory import OPTIMIZERS, OptimizerSpec
 from farflung.optim.muon import MuonWithAdamW, has_hidden_matrix
-from farflung.sharding.mesh import WEIGHT_MODES
 from farflung.strategies.core import Strategy
 
 _LEAST_STEPS_ON_IMAGES = 200  # AdamW's first steps are longer, and Muon takes about so many to catch up.
@@ -54,8 +53,6 @@ def optimizer_spec(options: Options, strategy: Strategy, model_suits_muon: bool)
 
 
 def _allows_muon(options: Options, given: Mapping[str, Any]) -> bool:
-    """Muon needs whole matrices, and lacks some of AdamW's options, such as `eps`."""
-    if any(mode in WEIGHT_MODES for mode in options.sharding):
-        return False
+    """Muon lacks some of AdamW's options, such as `eps`."""
     used = {key.replace("-", "_") for settings in (given, *(options.param_groups or {}).values()) for key in settings}
     return used <= {"lr", *OPTIMIZERS.parameters(MuonWithAdamW)}

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from farflung._util.scratch import release_pages
 from farflung._util.trees import tensor_bytes
 from farflung.comm.transport import Transport
 from farflung.nodes.modules import tensors_of
@@ -15,4 +16,5 @@ def take_first_weights(model: nn.Module, transport: Transport) -> int:
         return 0
     for tensor in weights.values():
         transport.broadcast(tensor)
+        release_pages()
     return tensor_bytes(weights)

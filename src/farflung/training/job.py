@@ -7,21 +7,25 @@ from typing import Any
 import torch
 
 from farflung._util.choices import describe
+from farflung._util.scratch import ScratchFile
 from farflung.comm.torchrun import Launch
 from farflung.config.options import Options
 from farflung.data.base.source import Needs
 from farflung.engine.losses import check_loss
 from farflung.errors import BadInputError
 from farflung.models.catalog import MODELS, is_published_as_it_is, needs_of
+from farflung.models.meta import emptied
 from farflung.network.descriptions import Pricing
 from farflung.nodes.layout import FlatLayout
-from farflung.nodes.modules import trainable
+from farflung.nodes.modules import replicate, trainable
+from farflung.nodes.parts import Parts
 from farflung.optim.factory import OptimizerFactory, peak_rate
 from farflung.optim.schedules import SCHEDULES
+from farflung.placement.overview import overview
+from farflung.placement.replicated import check_model
+from farflung.placement.xla import require_devices
 from farflung.rounds.sampled import Sampling, sampling_of
 from farflung.runfolder.identity import INPUTS
-from farflung.sharding.overview import overview
-from farflung.sharding.spmd import require_devices
 from farflung.strategies.asynchronous import AsyncStrategy
 from farflung.strategies.catalog import describe_strategy, make_strategy, strategy_traits
 from farflung.strategies.core import Strategy
@@ -32,15 +36,17 @@ from farflung.training.initial_model import initial_model
 from farflung.training.job_facts import content_facts, model_facts, network_facts, optimizer_facts
 from farflung.training.length import RunLength, run_length
 from farflung.training.memberships import is_shaped_by_failures
-from farflung.training.process_layout import check_sharding, choose_layout
+from farflung.training.process_layout import choose_layout
 from farflung.training.saved_inputs import brings_own_base, datasets_for, inputs_record
+from farflung.training.sharded_weights import parts_for
 
 
 class Job:
     """All that a process needs to take part in a run.
 
     Attributes:
-        model: a private copy with the first weights, on the CPU.
+        model: a private copy with the first weights, on the CPU. If they are to be sharded, they lie in `scratch`.
+        parts: which part of the weights each of a node's devices holds, if they are sharded.
         dtypes, dtype: the types of the trainable weights, and that of the rows which hold them all.
         settings: the options as plain data, for the run's record.
         facts: those of its `RunIdentity` that are about the model, the optimizer, its files and the network.
@@ -73,7 +79,10 @@ class Job:
 
         choice = MODELS.choose(options.model) if isinstance(options.model, str | Mapping) else None
         options, self.datasets = datasets_for(options, self.num_nodes, needs_of(choice) if choice else Needs())
-        self.model, model_settings = initial_model(options, choice, self.datasets)
+        mesh = self.layout.mesh
+        self.scratch = ScratchFile()
+        with self.scratch.allocating() if mesh and mesh.splits_weights else contextlib.nullcontext():
+            self.model, model_settings = initial_model(options, choice, self.datasets)
         self.tokens_per_sample = self.datasets.tokens_per_sample() if options.max_tokens else None
         length = None
         with contextlib.suppress(BadInputError):  # Epochs of the nodes' own data have no length before that is read.
@@ -106,8 +115,9 @@ class Job:
             self.facts |= optimizer_facts(trial)
         if self.is_asynchronous or is_shaped_by_failures(options, self.strategy, self.num_nodes):
             self.facts |= network_facts(self.pricing, self.num_nodes, in_lock_step=not self.is_asynchronous)
-        if self.layout.mesh:
-            check_sharding(self.layout.mesh, self.model, self.strategy, trial)
+        if mesh:
+            check_model(self.model)
+        self.parts = self._parts()
         if options.autocast and self.dtype != torch.float32:
             raise BadInputError(f"autocast works on float32 weights, not {self.dtype}. Leave out dtype or autocast.")
         self.device = choose_device(options.device, self.dtype, self.layout.spmd is not None)
@@ -140,6 +150,15 @@ class Job:
         self.strategy = self._strategy_as_given.for_run(length.planned_steps, self.num_nodes)
         self.sampling = sampling_of(self.strategy, self.num_nodes, self.options.seed)
         self.settings["strategy"] = describe_strategy(self.strategy)
+        self.parts = self._parts()
+
+    def _parts(self) -> Parts | None:
+        mesh = self.layout.mesh
+        if not (mesh and mesh.splits_weights):
+            return None
+        outline = trainable(emptied(replicate(self.model)))
+        trial = self.optimizer.build(list(outline.values()), list(outline)) if self.optimizer else None
+        return parts_for(self.model, mesh, self.strategy, trial)
 
     def cohort(self, step: int) -> list[int]:
         """The clients that are sampled for that step, with the rounds that `fit_to` has settled."""
@@ -154,7 +173,7 @@ class Job:
             lines.append(f"Chosen for this run: {', '.join(f'{key} {value}' for key, value in chosen.items())}")
         mesh = self.layout.mesh or self.layout.spmd
         if mesh:
-            lines.append(overview(self.model, mesh, self.num_nodes, self.options.samples_per_pass))
+            lines.append(overview(self.model, mesh, self.parts, self.num_nodes, self.options.samples_per_pass))
         return lines
 
     def chosen(self) -> dict[str, Any]:

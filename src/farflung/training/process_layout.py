@@ -3,23 +3,21 @@
 import dataclasses
 
 from torch import nn
-from torch.optim import Optimizer
 
 from farflung._util.threads import split_evenly
 from farflung.comm.distributed import DistributedTransport
 from farflung.comm.torchrun import Launch
 from farflung.comm.transport import Transport
 from farflung.config.options import MOST_PROCESSES, Options
+from farflung.data.shares import DeviceShare
 from farflung.errors import BadInputError
-from farflung.nodes.modules import trainable
+from farflung.models.meta import emptied
+from farflung.nodes.modules import replicate
+from farflung.nodes.parts import Parts
 from farflung.nodes.placement import Placement
-from farflung.optim.factory import is_elementwise
-from farflung.sharding.mesh import WEIGHT_MODES, Mesh, choose_mesh
-from farflung.sharding.replicated import ReplicatedWeights, check_model
-from farflung.sharding.sharded import ShardedWeights, portions_of
-from farflung.sharding.spmd import SpmdPlacement
-from farflung.strategies.catalog import describe_strategy
-from farflung.strategies.core import Stage, Strategy
+from farflung.placement.mesh import Mesh, choose_mesh
+from farflung.placement.replicated import ReplicatedWeights
+from farflung.placement.xla import SpmdPlacement
 from farflung.training.devices import device_kind
 
 
@@ -43,7 +41,11 @@ class ProcessLayout:
     def nodes_of(self, rank: int) -> range:
         return self.held or split_evenly(self.num_nodes, self.processes // self.devices)[rank // self.devices]
 
-    def place(self, model: nn.Module, everyone: Transport) -> tuple[Placement, Transport]:
+    def share_of(self, rank: int) -> DeviceShare | None:
+        """Gives that process's share of each batch, if it does not read the whole."""
+        return DeviceShare(rank % self.devices, self.devices) if self.mesh and self.mesh.shares_batches else None
+
+    def place(self, model: nn.Module, everyone: Transport, parts: Parts | None = None) -> tuple[Placement, Transport]:
         """This process's place in its nodes, and the transport to the other nodes."""
         if self.mesh is None:
             return SpmdPlacement(model, self.spmd) if self.spmd else Placement(model), everyone
@@ -51,7 +53,12 @@ class ProcessLayout:
         ranks, devices = range(self.processes), self.devices
         inside = everyone.divide([ranks[start : start + devices] for start in ranks[::devices]])
         between = everyone.divide([ranks[start::devices] for start in range(devices)])
-        placement = (ShardedWeights if self.mesh.splits_weights else ReplicatedWeights)(model, self.mesh, inside)
+        if parts:
+            from farflung.placement.fsdp.node import ShardedWeights  # FSDP takes a second to import.
+
+            placement: ReplicatedWeights = ShardedWeights(emptied(replicate(model)), self.mesh, inside, parts)
+        else:
+            placement = ReplicatedWeights(model, self.mesh, inside)
         return placement, placement.towards_other_nodes(between)
 
 
@@ -104,25 +111,3 @@ def held_nodes(ids: list[int] | None, num_nodes: int) -> range:
 def node_count(options: Options) -> int:
     least = 0 if "num_nodes" in vars(options) else (options.processes or 0) // options.devices_per_node
     return max(options.num_nodes, least)
-
-
-def check_sharding(mesh: Mesh, model: nn.Module, strategy: Strategy, optimizer: Optimizer | None) -> None:
-    check_model(model)
-    if not mesh.splits_weights:
-        return
-    modes = " and ".join(mode for mode in mesh.modes if mode in WEIGHT_MODES)
-    advice = f"and the sharding {modes} leaves each device a part of each. Use batch or spatial, which keep them whole."
-    if len({parameter.dtype for parameter in trainable(model).values()}) > 1:
-        raise BadInputError(f"Weights of mixed types need whole tensors, {advice}")
-    if optimizer and not is_elementwise(optimizer):
-        raise BadInputError(f"The optimizer {type(optimizer).__name__} needs whole tensors, {advice}")
-    for stage in strategy.stages():
-        if not (isinstance(stage, Stage) and stage.elementwise):
-            name = getattr(stage, "__name__", type(stage).__name__)
-            raise BadInputError(
-                f"With these options, the stage {name} of {describe_strategy(strategy)['name']} is not elementwise: "
-                f"it needs whole tensors, {advice}"
-            )
-    portions = portions_of(model, mesh)
-    if not any(portions[name].span(mesh.devices - 1) for name in trainable(model)):
-        raise BadInputError(f"The model is too small to give {mesh.devices} devices a part each. Use fewer.")

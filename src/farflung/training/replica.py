@@ -10,8 +10,11 @@ from torch import Tensor
 from farflung._util.trees import LazyDict
 from farflung.comm.ledger import Purpose
 from farflung.nodes.consensus import Consensus, Refresh
+from farflung.nodes.state_map import StateMap
+from farflung.rounds.event_queue import ActedMembership
 from farflung.rounds.membership import Membership, Owner, Turn
 from farflung.runfolder.checkpoint import SHARED, node_key
+from farflung.runfolder.sharded_state import Cutter, Joiner
 from farflung.strategies.core import Context, Strategy
 from farflung.strategies.pipeline import Pipeline
 
@@ -68,48 +71,74 @@ class Replica:
         self.membership.load_consensus(model, purpose)
         return model
 
-    def state_dict(self, wants_shared: bool = True) -> Mapping[str, Any]:
+    def state_dict(self) -> Mapping[str, Any]:
         """Gives trees of live tensors: `shared`, and `node/ID` for each node. Each is made when it is asked for.
 
-        All of a sharded node's devices must ask for the same trees. The first gets the nodes' whole tensors, and
-        those that have `wants_shared` the shared ones.
+        All of a sharded node's devices must ask for the same trees. These have a `Scattered` for each whole tensor.
         """
-        makers = {SHARED: functools.partial(self._shared_state, wants_shared)}
+        makers = {SHARED: self._shared_state}
         makers |= {node_key(node): functools.partial(self._state_of, node) for node in self.ids}
         return LazyDict(makers)
 
     def load_state_dict(
         self, state: Mapping[str, Any], load_more: Callable[[int, dict[str, Any]], None] | None = None
     ) -> None:
-        """Loads what `state_dict` gave, on any layout of the same nodes. `load_more` gets each row and its tree."""
-        shared = state[SHARED]
+        """Loads saved trees, on any layout of the same nodes. `load_more` gets each row and its tree."""
+        shared = self._own_part(state[SHARED])
         self.membership.step = shared["step"]
-        self.pipeline.import_shared(self._own_part(shared))
-        self.membership.load_state_dict(shared, lambda node: state[node_key(node)])
+        self.pipeline.import_shared(shared)
+        self.membership.load_state_dict(shared, lambda node: self._own_part(state[node_key(node)]))
         self.nodes.import_weights(0, shared.get("weights", {}))
+        del shared
         for row, node in enumerate(self.nodes.ids):
-            tree = state[node_key(node)]
+            tree = self._own_part(state[node_key(node)])
             self.nodes.import_row(row, tree)
-            self.pipeline.import_row(row, self._own_part(tree))
+            self.pipeline.import_row(row, tree)
             if load_more:
                 load_more(row, tree)
         self.pipeline.start_added_stages(self._owner.warn)
 
-    def _shared_state(self, wanted: bool) -> dict[str, Any]:
-        tree = {"step": self.steps_done, **self.membership.state_dict()}
-        tree |= self.nodes.placement.whole_state(self.pipeline.export_shared(), wanted)
+    def require_savable(self) -> None:
+        """Fails now, and not at the first checkpoint, if the devices' parts of some stage's state make no whole."""
+        self._whole(self.pipeline.export_shared())
+        if len(self.nodes):
+            self._whole(self.pipeline.export_row(0))
+
+    def _shared_state(self) -> dict[str, Any]:
+        tree = {"step": self.steps_done, **self.membership.state_dict(), **self.pipeline.export_shared()}
         if self.nodes.identical:
-            tree["weights"] = self.nodes.export_weights(0, wanted)
-        return tree
+            tree["weights"] = self.nodes.named_weights(0)
+        return self._whole(tree)
 
     def _state_of(self, node: int) -> dict[str, Any]:
         if node not in self.nodes.ids:
-            return self.membership.waiting_state(node)
+            return self._whole(self.membership.waiting_state(node))
         row = self.nodes.ids.index(node)
+        return self._whole(self.nodes.export_row(row) | self.pipeline.export_row(row))
+
+    def _whole(self, tree: dict[str, Any]) -> dict[str, Any]:
         placement = self.nodes.placement
-        leads = placement.inside.rank == 0
-        return self.nodes.export_row(row, leads) | dict(placement.whole_state(self.pipeline.export_row(row), leads))
+        if placement.parts is None:
+            return tree
+        tree = self._mapped(tree, Joiner(self.nodes))
+        return tree | {"weights": placement.scattered(tree["weights"])} if "weights" in tree else tree
 
     def _own_part(self, tree: dict[str, Any]) -> dict[str, Any]:
-        """Cuts the stages' and the optimizer's state down to what this device holds."""
-        return tree | dict(self.nodes.placement.own_state({key: tree[key] for key in ("stages", "optimizer")}))
+        """Cuts a saved tree, which a sharded node reads on the CPU, down to what this device holds."""
+        placement = self.nodes.placement
+        if placement.parts is None:
+            return tree
+        tree = self._mapped(tree, Cutter(self.nodes))
+        weights = {name: placement.own_weight(name, whole) for name, whole in tree.get("weights", {}).items()}
+        buffers = {name: each.to(self.nodes.params.device) for name, each in tree.get("buffers", {}).items()}
+        return tree | {"weights": weights, "buffers": buffers}
+
+    def _mapped(self, tree: dict[str, Any], mapping: StateMap) -> dict[str, Any]:
+        """Passes the state of the stages, the optimizer and the membership through `mapping`."""
+        tree = self.pipeline.map_state(tree, mapping)
+        if "asynchronous" in tree and isinstance(self.membership, ActedMembership):
+            return self.membership.map_state(tree, mapping)
+        if tree.get("membership", {}).get("result"):
+            result = Consensus.map_state(tree["membership"]["result"], mapping)
+            return tree | {"membership": tree["membership"] | {"result": result}}
+        return tree

@@ -8,17 +8,18 @@ from typing import Any
 import torch
 
 from farflung._util.choices import describe
+from farflung._util.scratch import is_in_scratch
 from farflung._util.trees import map_tensors
 from farflung.comm.world import World
 from farflung.engine.engine import Engine
 from farflung.monitoring.metrics import MetricsLog
 from farflung.monitoring.monitors import Monitors
 from farflung.nodes.consensus import Consensus
+from farflung.placement.overview import summary_of
 from farflung.runfolder import exports
 from farflung.runfolder.folder import FORMAT_VERSION
 from farflung.runfolder.hugging_face import write_for_hugging_face
 from farflung.runfolder.traffic import TrafficRecord
-from farflung.sharding.overview import summary_of
 from farflung.strategies.core import Context
 from farflung.training.checkpointer import Checkpointer
 from farflung.training.job import Job
@@ -28,7 +29,10 @@ from farflung.version import __version__
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """`buffers` are those of the consensus model that its `state_dict`, which is `weights`, leaves out."""
+    """`buffers` are those of the consensus model that its `state_dict`, which is `weights`, leaves out.
+
+    Weights in the job's scratch file are not among them. They have replaced the first ones there.
+    """
 
     weights: dict[str, Any]
     buffers: dict[str, Any]
@@ -51,8 +55,8 @@ def finish(
     consensus = load_consensus()
     # A local worker passes its result to the parent only if it is the first.
     wanted = bool(world.launch or world.transport.rank == 0 or (folder and folder.writer))
-    weights = replica.nodes.placement.whole_weights(consensus.model.state_dict(), wanted)
-    weights = map_tensors(lambda tensor: tensor.to("cpu", copy=True), weights)
+    weights = replica.nodes.placement.whole_weights(consensus.model.state_dict(), wanted, into=job.model.state_dict())
+    weights = map_tensors(lambda tensor: tensor if is_in_scratch(tensor) else tensor.to("cpu", copy=True), weights)
     summary = _summary(job, world, replica.ctx, engine, monitors.metrics, replica.steps_done, scores)
 
     def write() -> None:
@@ -60,12 +64,14 @@ def finish(
             with consensus.evaluating():
                 exports.write_nodes(folder.path, replica.nodes, checkpointer.frozen)
         if folder and folder.writer:
-            write_for_hugging_face(folder.path, consensus.model, weights, job.datasets.tokenizer, job.stores_frozen)
+            model = job.model if job.parts else consensus.model
+            write_for_hugging_face(folder.path, model, weights, job.datasets.tokenizer, job.stores_frozen)
             folder.write_result(checkpointer.frozen.for_export(weights), summary)
 
     world.on_all_ranks(write)
     buffers = {name: buffer.cpu() for name, buffer in consensus.model.named_buffers() if name not in weights}
-    return Outcome(weights, buffers, summary, monitors.traffic.record)
+    in_memory = {name: tensor for name, tensor in weights.items() if not is_in_scratch(tensor)}
+    return Outcome(in_memory, buffers, summary, monitors.traffic.record)
 
 
 def _summary(
@@ -107,7 +113,7 @@ def _summary(
         "device": str(world.device),
         "backend": world.transport.name,
         "processes": world.transport.size,
-        **({"sharding": summary_of(job.model, mesh)} if mesh else {}),
+        **({"sharding": summary_of(job.model, mesh, job.parts)} if mesh else {}),
         "engine": engine.describe() | {"fallbacks": list(given_up.values())},
         "versions": {"farflung": __version__, "torch": str(torch.__version__), "python": platform.python_version()},
     }

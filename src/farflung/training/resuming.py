@@ -65,7 +65,7 @@ def find_checkpoint(
     return checkpoint
 
 
-def state_in(checkpoint: Checkpoint, ids: range, device: torch.device, pipeline: Pipeline) -> Mapping[str, Any]:
+def state_in(checkpoint: Checkpoint, ids: range, device: torch.device | None, pipeline: Pipeline) -> Mapping[str, Any]:
     """The checkpoint's trees for a process with these nodes, in today's version. Each is read when it is asked for."""
     trees = checkpoint.state_dict(ids, device)
     version = checkpoint.manifest["format_version"]

@@ -1,5 +1,6 @@
 """The user's own model where `fully_shard` has sharded it, so that this process is one rank of a node."""
 
+import copy
 import functools
 from collections.abc import Collection
 from typing import Any
@@ -23,11 +24,10 @@ from farflung.nodes.nodes import Nodes
 from farflung.nodes.optimizer_state import export_state, import_state
 from farflung.nodes.optimizers import AdoptedOptimizer
 from farflung.nodes.placement import Placement
-from farflung.optim.factory import amplifies_rounding
-from farflung.sharding.fsdp import FullySharded, LocalShards, local, ranks_of_the_node
-from farflung.strategies.catalog import describe_strategy
+from farflung.placement.fsdp.wrapped import FullySharded, LocalShards, OwnedTensors, local, ranks_of_the_node
 from farflung.strategies.core import Stage, Strategy
 from farflung.training.adoption import AdoptedModel
+from farflung.training.sharded_weights import require_declared_stages, too_small
 
 
 def check_sharded(model: nn.Module, optimizer: Optimizer, strategy: Strategy) -> None:
@@ -40,24 +40,26 @@ def check_sharded(model: nn.Module, optimizer: Optimizer, strategy: Strategy) ->
             "Shards of 16 bits would round small updates away. Keep the model in float32, and give fully_shard "
             "mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16)."
         )
-    if amplifies_rounding(optimizer):
-        raise BadInputError(f"{type(optimizer).__name__} needs whole tensors, {advice}. Choose another optimizer.")
-    for stage in strategy.stages():
-        if not (isinstance(stage, Stage) and (stage.elementwise or stage.works_on_shards)):
-            raise BadInputError(
-                f"With these options, the stage {getattr(stage, '__name__', type(stage).__name__)} of "
-                f"{describe_strategy(strategy)['name']} needs whole tensors, {advice}. Use ddp, fedavg, sparta, or the "
-                "DiLoCo family with an aggregator and an outer optimizer that treat each weight alone."
-            )
+    require_declared_stages(strategy)
+
+
+def _needs_plain_tensors(optimizer: Optimizer) -> bool:
+    return bool(getattr(optimizer, "needs_plain_tensors", False))
+
+
+def _needs_whole_tensors(optimizer: Optimizer, strategy: Strategy) -> bool:
+    stages = [stage for stage in strategy.stages() if isinstance(stage, Stage)]
+    return _needs_plain_tensors(optimizer) or not all(stage.elementwise or stage.works_on_shards for stage in stages)
 
 
 class ShardedModel(AdoptedModel):
-    """The ranks of the model's mesh are one node, and each has its own shards in its row."""
+    """The ranks of the model's mesh are one node, and each has its own shards in its row, or some whole tensors."""
 
-    def __init__(self, model: nn.Module, everyone: Transport) -> None:
+    def __init__(self, model: nn.Module, everyone: Transport, optimizer: Optimizer, strategy: Strategy) -> None:
         self._everyone = everyone
-        self._shards = LocalShards(model)
         self._inside, between = _divided(everyone, ranks_of_the_node(model))
+        is_owned = _needs_whole_tensors(optimizer, strategy)
+        self._shards = OwnedTensors(model, self._inside) if is_owned else LocalShards(model)
         self._had_gradients: list[nn.Parameter] = []
         super().__init__(model, between)
         self.module = self._shards.module
@@ -73,17 +75,20 @@ class ShardedModel(AdoptedModel):
     def lay_out(self, ids: range, identical: bool, names: Collection[str]) -> Nodes:
         def require_a_part() -> None:
             if not any(self._shards.parts[name].numel() for name in names or trainable(self.module)):
-                raise BadInputError(f"The model is too small to give {self._inside.size} ranks a part each. Use fewer.")
+                raise too_small(self._inside.size)
 
+        self._shards.include(names or trainable(self.module))
         on_all_ranks(self._inside, require_a_part)
         nodes = super().lay_out(ids, identical, names)
         self._shards.share_storage()
         return nodes
 
     def placement(self, names: Collection[str]) -> Placement:
-        return FullySharded(self.model, names, self._inside)
+        return FullySharded(self._shards, names, self._inside)
 
     def adopt(self, optimizer: Optimizer, nodes: Nodes, grads: Tensor) -> AdoptedOptimizer:
+        if _needs_plain_tensors(optimizer):
+            return _OptimizerOfParts(self._shards, optimizer, nodes, grads)
         return _InnerOptimizer(self._shards, optimizer, nodes, grads)
 
     def trained(self) -> list[nn.Parameter]:
@@ -149,7 +154,7 @@ class _InnerOptimizer(AdoptedOptimizer):
         for (name, tensor), view, present in zip(
             self.tensors(0).items(), self._grad_views[0], has_grad[0], strict=True
         ):
-            tensor.grad = self._shards.around(name, view) if present else None
+            tensor.grad = self._shards.around(name, self._shards.to_shard(name, view)) if present else None
 
     def step(self) -> None:
         self._shards.push()
@@ -174,3 +179,38 @@ class _InnerOptimizer(AdoptedOptimizer):
         for name, tensor in self.tensors(0).items():
             state = self.first.state[tensor]
             state.update({key: self._shards.imported(name, value) for key, value in state.items()})
+
+
+class _OptimizerOfParts(AdoptedOptimizer):
+    """Steps the tensors that this rank owns, with a twin of the user's optimizer that follows its options."""
+
+    def __init__(self, shards: LocalShards, optimizer: Optimizer, nodes: Nodes, grads: Tensor) -> None:
+        if any(optimizer.state.get(each) for each in shards.sharded.values()):
+            raise BadInputError(
+                f"This {type(optimizer).__name__} already has state for sharded tensors. Wrap a new one, and load "
+                "saved state through the optimizer that wrap gives."
+            )
+        parts = {id(each): shards.parts[name] for name, each in shards.sharded.items()}
+        twin = copy.copy(optimizer)
+        twin.param_groups = [
+            group | {"params": [parts[id(each)] for each in group["params"]]} for group in optimizer.param_groups
+        ]
+        super().__init__(twin, nodes, grads)
+        self._users = optimizer
+
+    def offer(self, has_grad: NDArray[np.bool_]) -> None:
+        _copy_options(self._users, self.first)
+        super().offer(has_grad)
+
+    def export_row(self, row: int) -> dict[str, Any]:
+        _copy_options(self._users, self.first)
+        return super().export_row(row)
+
+    def import_row(self, row: int, saved: dict[str, Any]) -> None:
+        super().import_row(row, saved)
+        _copy_options(self.first, self._users)
+
+
+def _copy_options(source: Optimizer, target: Optimizer) -> None:
+    for theirs, ours in zip(source.param_groups, target.param_groups, strict=False):
+        ours.update({key: value for key, value in theirs.items() if key != "params"})

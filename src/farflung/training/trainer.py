@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from farflung._util.process import Interrupts, freed_memory_kept
+from farflung._util.process import Interrupts, freed_memory_kept, freed_memory_returned
 from farflung._util.profiling import phase
 from farflung._util.trees import LazyDict
 from farflung._util.xla import end_step
@@ -47,7 +47,7 @@ class Trainer:
         self.interrupts = Interrupts()
         self.checkpointer = Checkpointer(job, world, observer, exits)
         self.folder = self.checkpointer.folder
-        exits.enter_context(freed_memory_kept())
+        exits.enter_context(freed_memory_returned() if job.parts else freed_memory_kept())
         if self.options.deterministic:
             exits.enter_context(deterministic_kernels())
 
@@ -63,7 +63,9 @@ class Trainer:
             job, world, observer, self.replica, self.consensus, self.engine, self.data, self.checkpointer
         )
         self._lookahead = Lookahead(self.engine, self.replica.pipeline, self.data.feed)
-        self._tokens = TokenCount(job.datasets.text.input_shape[0] if job.datasets.text else None)
+        self._tokens = TokenCount(
+            job.datasets.text.input_shape[0] if job.datasets.text else None, self.replica.nodes.placement
+        )
         self._triggers = Triggers(self.options, self.length.steps_per_epoch, world.transport, self.interrupts)
 
         state = self.checkpointer.find_state(self.settings, self.data, self.replica)
@@ -168,6 +170,8 @@ class Trainer:
     def _begin(self) -> None:
         """Checks what can still fail cheaply, tells the user what will run, and joins the other nodes."""
         datasets = self.job.datasets
+        if self.folder and self.job.parts:
+            self.replica.require_savable()
         self.monitors.try_out(datasets.val, datasets.test)
         for message in (*self.length.warnings(self.options, self.checkpointer.resumes), *datasets.warnings()):
             self.observer.warn(message)
@@ -255,12 +259,11 @@ class Trainer:
         The data order and the random streams follow from the step. Every process must call this, and then ask for
         the same trees before the next step.
         """
-        writes = self.folder is None or self.folder.writer
         consensus = self.replica.consensus(self.consensus, "checkpoint")
-        trees = self.replica.state_dict(wants_shared=writes)
+        trees = self.replica.state_dict()
         makers = {
             SHARED: lambda: trees[SHARED] | {"journal": self.monitors.metrics.state_dict()},
-            MODEL_KEY: lambda: consensus.tensors(writes),
+            MODEL_KEY: consensus.tensors,
         }
         for node in self.replica.ids:
             makers[node_key(node)] = functools.partial(self._with_engine_state, trees, node)

@@ -100,7 +100,7 @@ def wrap(
 
     plan = _plan(options)
     transport = LocalTransport() if join else _join_torchrun(model, strategy, plan, options)
-    adopted = _adopted(model, transport, is_sharded)
+    adopted = _adopted(model, optimizer, strategy, transport, is_sharded)
     adopted.take_first_weights()
     num_nodes = options.num_nodes if join else adopted.between.size
     if options.outages and max(options.outages) >= num_nodes:
@@ -161,12 +161,14 @@ def _join_torchrun(model: nn.Module, strategy: Strategy, plan: RunSettings, opti
     return transport
 
 
-def _adopted(model: nn.Module, transport: Transport, is_sharded: bool) -> AdoptedModel:
+def _adopted(
+    model: nn.Module, optimizer: Optimizer, strategy: Strategy, transport: Transport, is_sharded: bool
+) -> AdoptedModel:
     if not is_sharded:
         return AdoptedModel(model, transport)
     from farflung.training.sharded_adoption import ShardedModel  # FSDP takes a second to import.
 
-    return ShardedModel(model, transport)
+    return ShardedModel(model, transport, optimizer, strategy)
 
 
 def _is_sharded(model: nn.Module) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -51,6 +51,8 @@ class Shampoo(Optimizer):
         grafting_beta2, grafting_epsilon: that optimizer's (default: 0.999 and 1e-8).
     """
 
+    tensorwise = True
+    needs_plain_tensors = True  # Its decompositions take no DTensors.
     amplifies_rounding = True
     _warned = False
 
@@ -122,6 +124,16 @@ class Shampoo(Optimizer):
 
     def blocks(self) -> list[Block]:
         return [block for number in range(len(self.param_groups)) for block in self._blocks_of(number)]
+
+    def blocks_like(self, stand_ins: Mapping[Tensor, Tensor]) -> list[Block]:
+        """Gives the blocks that it would have with these tensors in place of some parameters, and no others."""
+        blocks = []
+        for number, group in enumerate(self.param_groups):
+            given = self._settings_of(number).given
+            for parameter in group["params"]:
+                if parameter in stand_ins:
+                    blocks += blocks_of(stand_ins[parameter], given.max_preconditioner_dim, given.merge_dims)
+        return blocks
 
     def state_bytes(self) -> int:
         """The size of its state once every parameter has had a gradient."""

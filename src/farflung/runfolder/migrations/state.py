@@ -42,7 +42,20 @@ def upgraded(tree: State, version: int, kind: Kind, pipeline: Pipeline, row_size
         tree = _from_2(tree, kind, pipeline, row_size)
     if "owed" in tree.get("membership", ()):
         tree = tree | {"membership": _with_unfinished_step(tree["membership"], pipeline)}
+    if "asynchronous" in tree and "downloading" not in tree["asynchronous"]:
+        tree = tree | {"asynchronous": _with_fragments_of_downloads(tree)}
     return tree
+
+
+def _with_fragments_of_downloads(shared: State) -> State:
+    """A download did not say which fragments it has. That is known only if it has them all."""
+    saved = shared["asynchronous"]
+    fragments = list(range(len(shared["stages"]["Serving"]["steps_at_reply"][0])))
+    downloading = {
+        node: [fragments if len(message) == len(fragments) else [] for message in queue]
+        for node, queue in saved.get("downloads", {}).items()
+    }
+    return saved | {"downloading": downloading}
 
 
 def _with_unfinished_step(membership: State, pipeline: Pipeline) -> State:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, Self, cast, dataclass_transform
 
 from farflung._util.validation import annotations_of, checked
+from farflung.nodes.state_map import StateMap
 from farflung.strategies.core.context import Context
 from farflung.strategies.core.search_space import SearchSpace
 
@@ -22,7 +23,9 @@ class Stage:
     Attributes:
         elementwise: it treats each weight alone and keeps no tensors but rows, so it also works on the part of
             a row that one of a node's devices holds.
-        works_on_shards: it is not elementwise, but may run on one rank's FSDP shards as if they were a model.
+        tensorwise: it treats each tensor alone, so it also works where each of a node's devices owns some tensors
+            whole, and the others are empty in its row. All devices must make the same calls of `ctx.comm`.
+        works_on_shards: it is neither, but may run on any part of the weights as if that were a model.
         state_name: the name that its state is saved under, in place of its class's name.
         per_weight: the names of its state's tensors whose last axis is a row of weights.
         per_tensor: the names of its state's lists that have an item for each tensor of `layout.filled()`.
@@ -33,7 +36,9 @@ class Stage:
 
     shared: types.SimpleNamespace
     per_node: types.SimpleNamespace
-    elementwise = works_on_shards = False
+    elementwise = False
+    tensorwise = False
+    works_on_shards = False
     state_name: str | None = None
     per_weight: tuple[str, ...] = ()
     per_tensor: tuple[str, ...] = ()
@@ -43,7 +48,12 @@ class Stage:
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         # What a parent promises about its own step need not hold for another.
-        for promise in ("elementwise", "works_on_shards", "traffic_key", "rests_at") if "__call__" in vars(cls) else ():
+        promises: list[str] = []
+        if vars(cls).keys() & {"__call__", "prepare", "commit"}:
+            promises += "elementwise", "tensorwise", "works_on_shards"
+        if "__call__" in vars(cls):
+            promises += "traffic_key", "rests_at"
+        for promise in promises:
             setattr(cls, promise, vars(cls).get(promise, vars(Stage)[promise]))
 
     def start(self, ctx: Context) -> None:
@@ -55,6 +65,19 @@ class Stage:
     def is_per_weight(self, name: str) -> bool:
         """Whether the tensor of that name in its state is made of rows, as all those of an elementwise stage are."""
         return self.elementwise or name in self.per_weight
+
+    def map_state(self, ctx: Context, saved: dict[str, Any], mapping: StateMap) -> dict[str, Any]:
+        """Takes its saved `shared` state, or a node's, between whole tensors and one device's parts of them."""
+        return {name: self.map_entry(ctx, name, value, mapping) for name, value in saved.items()}
+
+    def map_entry(self, ctx: Context, name: str, saved: Any, mapping: StateMap) -> Any:
+        """Passes the saved state of that name to the method for its kind, which it tells from the declarations."""
+        if name in self.per_tensor:
+            shapes = ctx.placement.whole_layout.shapes
+            return mapping.by_tensor(saved, [index for index, shape in enumerate(shapes) if shape.numel()])
+        if self.is_per_weight(name):
+            return mapping.rows(saved)
+        return mapping.same(saved, f"The state {name} of {type(self).__name__}")
 
     def traffic_key(self, ctx: Context) -> Hashable:
         """Speeds up planning: steps with equal keys send the same, so one stands for all. None promises nothing."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from farflung._util.profiling import phase
@@ -86,7 +86,7 @@ class Context:
         has_grad: [rows of grads, tensors], false where a tensor got no gradient.
         counts: [K], the number of labels behind each node's gradient.
         layout: `layout.views(flat)` gives [..., D] as one view per tensor.
-        placement: where a node's weights lie, for an elementwise stage that must look beyond its device's part.
+        placement: where a node's weights lie, for a stage that must look beyond its device's part.
         up_to_date: the nodes that need no download for a round that they have missed, since healing has counted it.
         period: the current H, which a stage may set for the diagnostics.
         findings: figures that a stage wants in the run's summary.
@@ -168,6 +168,12 @@ class Context:
         self._grads.copy_(value)
 
     @property
+    def model(self) -> nn.Module:
+        """The model, for looking at its layers and shapes. Where a node is sharded, it may have no values."""
+        whole = self.placement.whole_model
+        return self.nodes.modules[0] if whole is None else whole
+
+    @property
     def optimizers(self) -> NodeOptimizers:
         if self._optimizers is None:
             raise RunFailedError("A strategy with own_update = True has no optimizer, so it cannot use Step.")
@@ -205,6 +211,7 @@ class Context:
                 for first, span in zip(firsts, spans, strict=True)
             ]
         )
+        present = self.placement.anywhere(present)
         if not present.all():
             present |= np.array(self.comm.start_total(self.nodes.has_grad.sum(0).tolist()).wait()) > 0
         return present

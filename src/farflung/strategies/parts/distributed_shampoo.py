@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from farflung.errors import BadInputError
 from farflung.nodes.optimizer_state import export_state, import_state
+from farflung.nodes.state_map import StateMap
 from farflung.optim.shampoo.blocks import Block, partition
 from farflung.optim.shampoo.optimizer import Shampoo
 from farflung.optim.shampoo.settings import DTYPES
@@ -34,6 +35,9 @@ class SharedStep(Stage):
         elif self.group_size or self.gathered or self.dtype:
             raise BadInputError("The strategy's shampoo options need the optimizer shampoo or soap. Choose one.")
 
+    def map_entry(self, ctx: Context, name: str, saved: Any, mapping: StateMap) -> Any:
+        return saved and mapping.optimizer(saved)
+
     def __call__(self, ctx: Context) -> None:
         if self.per_node.shampoo:
             self.per_node.shampoo.step(ctx)
@@ -45,6 +49,19 @@ def state_shards(strategy: Strategy, optimizer: Optimizer, num_nodes: int) -> in
     """How many nodes divide the optimizer's state among them."""
     steps = [stage for stage in strategy.stages() if isinstance(stage, SharedStep)]
     return (steps[0].group_size or num_nodes) if steps and isinstance(optimizer, Shampoo) else 1
+
+
+def _own_shards(ctx: Context, optimizer: Shampoo, count: int) -> list[list[Block]]:
+    """Deals out the whole model's blocks, so that no node's shard depends on the mesh, and keeps this device's."""
+    pairs = zip(ctx.optimizers.tensors(0).values(), ctx.placement.whole_layout.shapes, strict=True)
+    stand_ins: dict[Tensor, Tensor] = {
+        tensor: torch.empty(shape, device="meta") for tensor, shape in pairs if tensor.requires_grad
+    }
+    held = {stand_in for tensor, stand_in in stand_ins.items() if tensor.numel()}
+    blocks = optimizer.blocks_like(stand_ins)
+    own_blocks = [block for block in optimizer.blocks() if block.parameter in stand_ins]
+    own = dict(zip((block for block in blocks if block.parameter in held), own_blocks, strict=True))
+    return [[own[block] for block in shard if block in own] for shard in partition(blocks, count)]
 
 
 class DistributedShampoo:
@@ -61,7 +78,7 @@ class DistributedShampoo:
                 "This Shampoo already has state, which DDP cannot shard. "
                 "Wrap a new one, and load saved state through the optimizer that wrap gives."
             )
-        self._shards = partition([block for block in whole.blocks() if block.parameter.requires_grad], group_size)
+        self._shards = _own_shards(ctx, whole, group_size)
         self._shard_of_row = [node % group_size for node in ctx.node_ids]
         self._parts = {shard: whole.for_blocks(self._shards[shard]) for shard in sorted(set(self._shard_of_row))}
         self._tensors = ctx.optimizers.tensors(0)

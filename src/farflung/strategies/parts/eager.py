@@ -13,6 +13,7 @@ class EagerSync(OuterSync):
     (the last round's mean Δ) + (its own Δ now - its own Δ of the last round) / N
     """
 
+    elementwise = True
     own_anchors = True
     eager = True
     needs_all_nodes = True

@@ -39,17 +39,24 @@ class Fragments:
 
 
 class Fragment:
-    """Some tensors of a row, by index. Laid end to end, they have these `sizes`. A rank's shard of one may be empty."""
+    """Some tensors of a row, by index. Laid end to end, they have these `sizes`.
+
+    Attributes:
+        whole_tensors: the fragment's tensors in the whole model.
+        tensors: those of which this device holds anything. They may be none.
+    """
 
     def __init__(self, layout: FlatLayout, tensors: list[int]) -> None:
-        filled = [index for index in tensors if layout.shapes[index].numel()] or tensors
-        tensors, self.empty = filled, sorted({*tensors} - {*filled})
-        self.tensors, self.sizes = tensors, [layout.shapes[index].numel() for index in tensors]
-        self.is_whole = sum(self.sizes) == layout.size and tensors == sorted(tensors)
-        self.spans = [slice(0, layout.size)] if self.is_whole else [layout.spans[index] for index in tensors]
+        self.whole_tensors = tensors
+        self.tensors = [index for index in tensors if layout.shapes[index].numel()]
+        self.sizes = [layout.shapes[index].numel() for index in self.tensors]
+        self.is_whole = sum(self.sizes) == layout.size and self.tensors == sorted(self.tensors)
+        self.spans = [slice(0, layout.size)] if self.is_whole else [layout.spans[index] for index in self.tensors]
 
     def of(self, rows: Tensor) -> Tensor:
-        return rows if self.is_whole else torch.cat([rows[..., span] for span in self.spans], -1)
+        if self.is_whole:
+            return rows
+        return torch.cat([rows[..., span] for span in self.spans or [slice(0)]], -1)
 
     def put(self, values: Tensor, rows: Tensor, here: list[int] | slice) -> None:
         parts = values.split([span.stop - span.start for span in self.spans], -1)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from farflung._util.trees import map_tensors
 from farflung.errors import BadInputError
+from farflung.nodes.state_map import StateMap
 from farflung.strategies.core import Context, Stage
 from farflung.strategies.parts.codecs import Codec
 from farflung.strategies.parts.fragments import Fragments
@@ -49,19 +50,30 @@ class _OwnStates(list[types.SimpleNamespace]):
 class Learners(Stage):
     """Counts each node's work since it got a fragment. Its messages are sent and received between steps."""
 
+    tensorwise = True
     per_weight = ("anchor", "error")
 
     def __init__(self, on_round_end: Callable[[Learner], Tensor], fragments: Fragments, codec: Codec | None) -> None:
-        self._on_round_end, self._fragments, self._codec = on_round_end, fragments, codec
+        self._on_round_end = on_round_end
+        self._fragments = fragments
+        self._codec = codec
+        self.elementwise = codec is None
 
     def start(self, ctx: Context) -> None:
-        self.coding, self._nodes = Coding(ctx.layout, self._fragments, self._codec, ctx.params), ctx.nodes
+        self.coding = Coding(ctx.layout, self._fragments, self._codec, ctx.params, ctx.placement)
+        self._nodes = ctx.nodes
         self._seed = ctx.plan.seed
         own, shape = self.per_node, (len(ctx.params), len(self.coding.fragments))
         own.anchor, own.error = ctx.params.clone(), torch.zeros_like(ctx.params) if self._codec else None
         own.steps, own.tokens = torch.zeros(shape, dtype=torch.int64, device="cpu"), ctx.counts.new_zeros(shape)
         own.sent = torch.zeros(shape, dtype=torch.bool, device="cpu")
         own.states = _OwnStates(types.SimpleNamespace() for _ in ctx.node_ids)
+
+    def is_per_weight(self, name: str) -> bool:
+        return name in self.per_weight
+
+    def map_entry(self, ctx: Context, name: str, saved: Any, mapping: StateMap) -> Any:
+        return mapping.rows(saved) if name == "states" else super().map_entry(ctx, name, saved, mapping)
 
     def __call__(self, ctx: Context) -> None:
         self.per_node.steps[list(ctx.nodes.rows)] += 1

@@ -45,6 +45,12 @@ def outer_sgd(momentum: float | None, nesterov: bool | None = True) -> dict[str,
 class Merge:
     """θ_i ← mixing · θ_i + (1 - mixing) · φ. Any function of those two tensors can take its place."""
 
+    elementwise = True
+
+    def __init_subclass__(cls) -> None:
+        if "__call__" in vars(cls):  # What this class promises about its own rule need not hold for another.
+            cls.elementwise = vars(cls).get("elementwise", False)
+
     def __init__(self, mixing: float = 0.0) -> None:
         self.mixing = checked("mixing", mixing, Decay)
 
@@ -66,7 +72,7 @@ class OuterOptimizer:
         owners = ctx.node_ids if anchors.ndim > 1 else ["all"]
         self._keys: list[Key] = [(ctx.plan.seed, "outer optimizer", owner) for owner in owners]
         with seeded_globals(*self._keys[0], device=self._device):
-            step.factory.fit_to(ctx.nodes.modules[0])
+            step.factory.fit_to(ctx.model)
         self._optimizers: list[Optimizer] = []
         for key, tensors in zip(self._keys, self._tensors, strict=True):
             with seeded_globals(*key, device=self._device):
@@ -88,12 +94,10 @@ class OuterOptimizer:
         optimizer, tensors = self._optimizers[row], self._tensors[row]
         for index, part in zip(fragment.tensors, gradient.split(fragment.sizes), strict=True):
             tensors[index].grad = part.view_as(tensors[index])
-        for index in fragment.empty:  # A node's devices join their state name by name, so all need the same names.
-            tensors[index].grad = tensors[index].detach().clone()
         if self._schedule:
             for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
                 group["lr"] = rate * self._schedule(done)
-        key = *self._keys[row], number, *fragment.tensors[:1]
+        key = *self._keys[row], number, *fragment.whole_tensors[:1]
         with seeded_globals(*key, device=self._device) if self.seeds_globals else contextlib.nullcontext():
             optimizer.step()
         optimizer.zero_grad()

@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +12,10 @@ from farflung._util.trees import tensors_in
 from farflung._util.validation import CountOrZero, checked
 from farflung.comm.transport import Pending
 from farflung.errors import BadInputError
+from farflung.nodes.state_map import StateMap
+from farflung.optim.factory import is_elementwise, is_tensorwise
 from farflung.strategies.core import Context, Rounds, Sync
-from farflung.strategies.parts.aggregators import AGGREGATORS, Aggregator, AggregatorSpec, Mean
+from farflung.strategies.parts.aggregators import AGGREGATORS, Aggregator, AggregatorSpec
 from farflung.strategies.parts.averaging import shard_sizes, weigh
 from farflung.strategies.parts.codecs import CodecSpec, make_codec
 from farflung.strategies.parts.conflicts import refuse_conflicts
@@ -51,6 +53,7 @@ class OuterSync(Sync[Prepared]):
         participation: the share of the nodes that a server samples for each round.
     """
 
+    elementwise = True
     own_anchors = False
     eager = False
     has_outer_step = True
@@ -83,10 +86,19 @@ class OuterSync(Sync[Prepared]):
             if not hasattr(part := getattr(self, name), attribute):
                 raise BadInputError(f"OuterSync's {name} cannot be {part!r}. Give an object such as {example}.")
         refuse_conflicts(self)
-        each_alone = type(self.merge) is Merge and self.outer_step.factory.elementwise
-        self.works_on_shards = each_alone and self.aggregator.coordinatewise
-        plain = each_alone and type(self.aggregator) is Mean
-        self.elementwise = plain and not (codec or delay or participation or self.eager)
+        self._declare_abilities()
+
+    def _declare_abilities(self) -> None:
+        """They follow from those of the parts. Codecs and aggregators get one tensor at a time, or may get any part."""
+        optimizer = self.outer_step.factory.example()
+        merges_each_weight = getattr(self.merge, "elementwise", False)
+        merges_each_tensor = merges_each_weight or getattr(self.merge, "tensorwise", False)
+        on_shards = merges_each_weight and is_elementwise(optimizer) and self.aggregator.coordinatewise
+        codes_any_part = self.codec is None or (self.codec.piecewise and not self.codec.sparse)
+        kind = type(self)  # A subclass with a round of its own has only the abilities that it declares.
+        self.elementwise = kind.elementwise and on_shards and codes_any_part
+        self.works_on_shards = (kind.elementwise or kind.works_on_shards) and on_shards
+        self.tensorwise = (kind.elementwise or kind.tensorwise) and merges_each_tensor and is_tensorwise(optimizer)
 
     @property
     def outer(self) -> types.SimpleNamespace:
@@ -101,10 +113,6 @@ class OuterSync(Sync[Prepared]):
     def start(self, ctx: Context) -> None:
         self.parts = [Fragment(ctx.layout, tensors) for tensors in self.fragments(ctx.placement.whole_layout)]
         self.fragment_count = len(self.parts)
-        if ctx.placement.inside.size > 1 and not self.elementwise:
-            empty = not all(any(part.sizes) for part in self.parts)
-            if any(ctx.placement.inside.share(empty)):
-                raise BadInputError("A fragment is too small to give each rank a part. Lower strategy.fragments.")
         overlap = bool(self.delay or self.eager)
         self._reductions = [Reduction(ctx, part, self.codec, self.aggregator, overlap) for part in self.parts]
         self._sizes = shard_sizes(ctx) if self.weighted else None
@@ -114,6 +122,16 @@ class OuterSync(Sync[Prepared]):
         self.shared.in_flight = {}
         self.per_node.in_flight = {}
         self.per_node.error = torch.zeros_like(ctx.params) if self.codec else None
+
+    def is_per_weight(self, name: str) -> bool:
+        return name in self.per_weight
+
+    def map_entry(self, ctx: Context, name: str, saved: Any, mapping: StateMap) -> Any:
+        if name == "optimizer":
+            return mapping.optimizer(saved)
+        if name == "in_flight":
+            return {index: mapping.rows(sent, self.parts[index].whole_tensors) for index, sent in saved.items()}
+        return super().map_entry(ctx, name, saved, mapping)
 
     def traffic_key(self, ctx: Context) -> Hashable:
         varies = self.delay or self.participation or ctx.plan.outages

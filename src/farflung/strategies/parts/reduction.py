@@ -27,22 +27,25 @@ class Reduction:
     def __init__(self, ctx: Context, fragment: Fragment, codec: Codec | None, rule: Aggregator, overlap: bool) -> None:
         self._lossy, self._codec, self._rule, self._overlap = codec is not None, codec or Cast(), rule, overlap
         self._threads, self._sizes = ctx.threads, fragment.sizes
-        self._key: Key = (ctx.plan.seed, "codec", *fragment.tensors[:1])
+        self._spares_memory = ctx.placement.parts is not None
+        self._key: Key = (ctx.plan.seed, "codec", *fragment.whole_tensors[:1])
         self._feeds_back = self._lossy and self._codec.feeds_back_mean and type(rule) is Mean
         # Unlike a weight, a change can be small and keep its leading digits, so a 16-bit model's travels in 16 bits.
         self._dtype = torch.bfloat16 if ctx.layout.is_widened and not self._lossy else ctx.params.dtype
         like = ctx.params.new_empty(0, dtype=self._dtype)
         self._wire = functools.cache(functools.partial(Wire, self._codec, like=like))
         self._shapes = [ctx.layout.shapes[index] or torch.Size([1]) for index in fragment.tensors]
-        names, model = [ctx.layout.names[index] for index in fragment.tensors], ctx.nodes.modules[0]
-        self._rules = [rule if rule.coordinatewise else rule.for_tensor(name, model) for name in names]
+        names = [ctx.layout.names[index] for index in fragment.tensors]
+        self._rules = [rule if rule.coordinatewise else rule.for_tensor(name, ctx.model) for name in names]
 
     def start(self, comm: Comm, rows: Tensor, step: int) -> Pending[Tensor]:
         """[K, n] -> [n]. Once that has arrived, `rows` holds what the codec has lost."""
         key = *self._key, step
         rows = rows.to(self._dtype)
         if type(self._rule) is Mean and not self._lossy:
-            return comm.start_mean(rows)
+            return comm.start_mean(rows, in_place=self._spares_memory)
+        if not self._sizes:
+            return self._without_numbers(comm, rows)
         if self._codec.sparse or comm.via_server:
             return self._by_everyone(comm, rows, key)
         if not (self._codec.piecewise and self._rule.coordinatewise):
@@ -51,6 +54,13 @@ class Reduction:
             return self._by_piece(comm, rows, key)
         shares = list(map(len, split_evenly(rows.shape[1], comm.num_nodes)))
         return comm.start_reduce(rows, shares, functools.partial(_applied, self._rule), torch.clone, self._overlap)
+
+    def _without_numbers(self, comm: Comm, rows: Tensor) -> Pending[Tensor]:
+        """A device that holds nothing of the fragment makes the same call as the node's others."""
+        nothing = rows.new_empty(0)
+        if self._codec.sparse or comm.via_server:
+            return comm.start_gather_all([rows], lambda received: nothing, self._overlap, reply=0)
+        return comm.start_reduce(rows, [0] * comm.num_nodes, lambda received: nothing, torch.clone, self._overlap)
 
     def _by_piece(self, comm: Comm, rows: Tensor, key: Key) -> Pending[Tensor]:
         size, nodes, first = rows.shape[1], comm.num_nodes, comm.ids.start

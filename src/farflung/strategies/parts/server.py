@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from farflung._util.randomness import generator
-from farflung._util.trees import map_tensors
+from farflung._util.trees import map_tensors, tensors_in
 from farflung.comm.ledger import Ledger
 from farflung.errors import BadInputError
+from farflung.nodes.state_map import StateMap
 from farflung.strategies.core import Context, Stage
 from farflung.strategies.parts.aggregators import Direction, Mean
 from farflung.strategies.parts.fragments import Fragment
@@ -36,7 +37,7 @@ class Server:
         self._whole, self._fragment, self._curves = ctx.params[0].clone(), coding.fragments[0], list[Any]()
         self._optimizer = OuterOptimizer(outer_step, self._whole, ctx)
         self._lent: list[Tensor] = []
-        self._layout, self._model, self._seed = ctx.layout, ctx.nodes.modules[0], ctx.plan.seed
+        self._layout, self._model, self._seed = ctx.layout, ctx.model, ctx.plan.seed
 
     @property
     def weights(self) -> Tensor:
@@ -81,7 +82,8 @@ class Server:
         shares = deltas[0].new_tensor(weights, dtype=dtype) / sum(weights)
         names = [self._layout.names[index] for index in part.tensors]
         pairs = zip(names, zip(*(delta.split(part.sizes) for delta in deltas), strict=True), strict=True)
-        return torch.cat([rule.for_tensor(name, self._model).weighted(each, shares) for name, each in pairs])
+        means = [rule.for_tensor(name, self._model).weighted(each, shares) for name, each in pairs]
+        return torch.cat([shares[:0], *means])
 
     def state_dict(self) -> dict[str, Any]:
         optimizer = self._optimizer.state_dict()
@@ -121,6 +123,26 @@ class Serving(Stage):
 
     def __call__(self, ctx: Context) -> None:
         pass
+
+    def is_per_weight(self, name: str) -> bool:
+        return False
+
+    def map_state(self, ctx: Context, saved: dict[str, Any], mapping: StateMap) -> dict[str, Any]:
+        # With several fragments, a rule keeps tensors only from an arrival until its reply.
+        server = saved["server"]
+        awaiting = saved.get("awaiting_reply", [])
+        if len(self._coding.fragments) > 1 and len(awaiting) != 1 and list(tensors_in(server["state"])):
+            raise BadInputError(
+                "The server's state does not say which fragment its tensors belong to. Resume it for a round with "
+                "whole weights, and shard them after that."
+            )
+        fragment = self._coding.fragments[max(awaiting, default=0)]
+        mapped = {
+            "weights": mapping.row(server["weights"]),
+            "state": mapping.rows(server["state"], fragment.whole_tensors),
+            "optimizer": mapping.optimizer(server["optimizer"]),
+        }
+        return saved | {"server": server | mapped}
 
     @property
     def weights(self) -> Tensor:

@@ -1,20 +1,28 @@
-"""A node whose weights torch's `fully_shard` has spread over several processes.
+"""A node of `wrap`, whose weights the user has spread over several processes with `fully_shard`.
 
 The strategy runs on each rank's local shards as if they were a small model, together with the matching ranks of the
-other nodes. Importing this module is slow, so only `wrap` does it, when it meets such a model.
+other nodes. A strategy that needs whole tensors runs on `OwnedTensors` instead.
 """
 
-from collections.abc import Collection, Iterator
+import functools
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from farflung._util.trees import LazyDict
 from farflung.comm.transport import Transport
 from farflung.errors import BadInputError, RunFailedError
+from farflung.nodes.modules import trainable
+from farflung.nodes.parts import Parts, chunks_of, owners_of
 from farflung.nodes.placement import Placement
+from farflung.placement.spatial.boxes import all_of
+from farflung.placement.spatial.devices import Devices, Move
 
 _SHARD, _REPLICA = "<shard>", "<replica>"
 
@@ -81,10 +89,14 @@ class LocalShards:
     def is_sharded(self, name: str) -> bool:
         return isinstance(self.sharded.get(name), DTensor)
 
+    def include(self, names: Collection[str]) -> None:
+        """Prepares these parts for a place in a row."""
+
     def share_storage(self) -> None:
         """For when the parts have moved into a row."""
         for name, part in self.parts.items():
-            set_local(self.sharded[name], part.data)
+            if not self.is_owned(name):
+                set_local(self.sharded[name], part.data)
         self.model.load_state_dict({}, strict=False)  # After any load, FSDP looks up its shards' storage again.
 
     @torch.no_grad()
@@ -95,19 +107,27 @@ class LocalShards:
             if parameter is not self.sharded.get(name):
                 raise RunFailedError(f"The parameter {name} was added or replaced after wrap. Build the model first.")
             self.parts[name].requires_grad_(parameter.requires_grad)
-        for part, own in self._apart():
-            part.copy_(own)
+        for name, part, own in self._apart():
+            part.copy_(self.to_part(name, own))
         for name, buffer in self.model.named_buffers():
             self._owner(name).register_buffer(name.rpartition(".")[2], buffer)
 
     @torch.no_grad()
     def push(self) -> None:
-        for part, own in self._apart():
-            own.copy_(part)
+        for name, part, own in self._apart():
+            own.copy_(self.to_shard(name, part))
 
     def take_gradients(self) -> None:
         for name, parameter in self.sharded.items():
-            self.parts[name].grad, parameter.grad = None if parameter.grad is None else local(parameter.grad), None
+            self.parts[name].grad = None if parameter.grad is None else self.to_part(name, local(parameter.grad))
+            parameter.grad = None
+
+    def to_part(self, name: str, shard: Tensor) -> Tensor:
+        """Takes values that lie as FSDP's shards of that parameter to where its parts lie."""
+        return shard
+
+    def to_shard(self, name: str, part: Tensor) -> Tensor:
+        return part
 
     def around(self, name: str, part: Tensor) -> Tensor:
         """`part` as a shard of a tensor that lies as this parameter does."""
@@ -132,12 +152,26 @@ class LocalShards:
         """The whole tensor, on the CPU, since it need not fit on a device."""
         if not self.is_sharded(name):
             return part.to("cpu", copy=True)
-        whole: Any = self.around(name, part)
+        whole: Any = self.around(name, self.to_shard(name, part))
         return whole.full_tensor().to("cpu", copy=True)
 
-    def _apart(self) -> Iterator[tuple[Tensor, Tensor]]:
-        pairs = ((part, local(self.sharded[name])) for name, part in self.parts.items())
-        return ((part, own) for part, own in pairs if part.data_ptr() != own.data_ptr())
+    def whole_state(self, parts: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Gives the tensors of the model's `state_dict`, each gathered from these parts when it is asked for."""
+        first_names = {id(each): name for name, each in (*self.sharded.items(), *self.model.named_buffers())}
+        state = self.model.state_dict(keep_vars=True)
+        names = {name: first_names[id(each)] for name, each in state.items() if id(each) in first_names}
+        return LazyDict({name: functools.partial(self.gathered, first, parts[first]) for name, first in names.items()})
+
+    def _apart(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Gives each part that is not the memory of its shard, with its name and that shard."""
+        for name, part in self.parts.items():
+            shard = local(self.sharded[name])
+            if self.is_owned(name) or part.data_ptr() != shard.data_ptr():
+                yield name, part, shard
+
+    def is_owned(self, name: str) -> bool:
+        """Whether one rank's part is that whole tensor."""
+        return False
 
     def _owner(self, name: str) -> nn.Module:
         owner = self.module
@@ -148,10 +182,56 @@ class LocalShards:
         return owner
 
 
+class OwnedTensors(LocalShards):
+    """Each tensor of the row is whole on one rank and empty on the others. Values move there from FSDP's shards."""
+
+    def __init__(self, model: nn.Module, inside: Transport) -> None:
+        self._devices = Devices(inside)
+        self._to_owner: dict[str, Move] = {}
+        super().__init__(model)
+        shapes = {name: each.shape for name, each in self.sharded.items() if self.is_sharded(name)}
+        owners: dict[str, int] = {}
+        for is_trained in (True, False):  # Those that are thawed later must not move the others.
+            some = {name: shape for name, shape in shapes.items() if self.sharded[name].requires_grad == is_trained}
+            owners |= owners_of(some, inside.size)
+        self.owned = Parts(shapes, owners, inside.size)
+        self.include(trainable(self.module))
+
+    def is_owned(self, name: str) -> bool:
+        return name in self._to_owner
+
+    def include(self, names: Collection[str]) -> None:
+        for name in names:
+            if not self.is_owned(name):
+                self._to_owner[name] = self._move_to_owner(name)
+                self.parts[name].data = self.to_part(name, self.parts[name].data)
+
+    def _move_to_owner(self, name: str) -> Move:
+        parameter: Any = self.sharded[name]
+        axis = parameter.placements[0].dim
+        whole = all_of(parameter.shape)
+        chunks = chunks_of(parameter.shape[axis], self._devices.count)
+        held = tuple((*whole[:axis], chunk, *whole[axis + 1 :]) for chunk in chunks)
+        return Move(held, tuple(all_of(self.owned.shape_on(name, rank)) for rank in range(self._devices.count)))
+
+    def to_part(self, name: str, shard: Tensor) -> Tensor:
+        return self._devices.move(shard, self._to_owner.get(name))
+
+    def to_shard(self, name: str, part: Tensor) -> Tensor:
+        return self._devices.move(part.detach(), self._to_owner[name].back()) if self.is_owned(name) else part
+
+
 class FullySharded(Placement):
-    def __init__(self, model: nn.Module, names: Collection[str], inside: Transport) -> None:
+    """Each rank saves its own state, so there are no `parts` to join."""
+
+    def __init__(self, shards: LocalShards, names: Collection[str], inside: Transport) -> None:
+        model = shards.model
         super().__init__(model, names)
-        self.inside, start, rows = inside, 0, []
+        self.whole_model = model
+        self.inside = inside
+        self._shards = shards
+        start = 0
+        rows = []
         for span, parameter in zip(
             self.whole_layout.spans, self.whole_layout.parameters_of(model).values(), strict=True
         ):
@@ -174,7 +254,15 @@ class FullySharded(Placement):
     def total_bytes(self, partial: int) -> int:
         return int(self.inside.start_sum(torch.tensor([partial]), control=True).wait())
 
+    def anywhere(self, flags: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        return self.inside.start_sum(torch.from_numpy(flags.astype(np.int64)), control=True).wait().numpy() > 0
+
+    def one_at_a_time(self, named: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return self._shards.whole_state(named)
+
     def own_positions(self, positions: Tensor) -> Tensor:
+        if isinstance(self._shards, OwnedTensors):
+            return self._shards.owned.locate(self.whole_layout.names, positions, self.inside.rank)[1]
         tensors = torch.searchsorted(self._table[:, 0].contiguous(), positions, right=True) - 1
         start, columns, first, own_columns, own_start = self._table[tensors].T
         row, column = (positions - start) // columns, (positions - start) % columns - first

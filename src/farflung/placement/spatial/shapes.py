@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from farflung.sharding.boxes import boxes_of, cut, grid_along, shape_of
-from farflung.sharding.tile import Function, Tile, rule, split
+from farflung.placement.spatial.boxes import boxes_of, cut, grid_along, shape_of
+from farflung.placement.spatial.tile import Function, Tile, rule, split
 
 
 @rule("view reshape flatten unflatten squeeze unsqueeze")

@@ -5,20 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from farflung.sharding.boxes import grid_along
-from farflung.sharding.pointwise import beside
-from farflung.sharding.tile import Function, Tile, rule, whole
+from farflung.placement.spatial.pointwise import beside
+from farflung.placement.spatial.tile import Function, Tile, rule, whole
 
 
 @rule("linear")
 def linear(func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """With split weights, each device computes its own output features for the whole batch."""
-    if not (isinstance(weight, Tile) and weight.grid == (weight.devices.count, 1)):
-        return _within(input, 1, func, weight, bias) if weight.ndim == 2 else NotImplemented
-    rows = weight.box[0]
-    local = func(whole(input), weight.local, None if bias is None else whole(bias)[rows.start : rows.stop])
-    grid = grid_along(input.ndim - 1, input.ndim, weight.devices.count)
-    return Tile(local, (*input.shape[:-1], len(weight)), grid, weight.devices)
+    return _within(input, 1, func, weight, bias) if weight.ndim == 2 else NotImplemented
 
 
 @rule("addmm")

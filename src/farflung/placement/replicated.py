@@ -16,11 +16,11 @@ from farflung.comm.transport import LocalTransport, Pending, Transport, Value, b
 from farflung.engine.losses import Loss, backward_steps
 from farflung.errors import BadInputError
 from farflung.nodes.placement import Placement
-from farflung.sharding import layers, pointwise, shapes, statistics, windows  # noqa: F401 - they register the rules
-from farflung.sharding.boxes import Grid, grid_along
-from farflung.sharding.devices import NUMBERS_SENT_ALONE, Devices
-from farflung.sharding.mesh import Mesh
-from farflung.sharding.tile import Tile, split, whole
+from farflung.placement.mesh import Mesh
+from farflung.placement.spatial import layers, pointwise, shapes, statistics, windows  # noqa: F401 - they register the rules
+from farflung.placement.spatial.boxes import Grid, grid_along
+from farflung.placement.spatial.devices import NUMBERS_SENT_ALONE, Devices
+from farflung.placement.spatial.tile import Tile, split, whole
 
 
 def check_model(model: nn.Module) -> None:
@@ -34,10 +34,11 @@ def check_model(model: nn.Module) -> None:
 
 def input_grid(mesh: Mesh, layer: nn.Module, ndim: int | None = None) -> Grid | None:
     """How this layer's input is split, if it is. Every device reads the whole batch, so that takes no message."""
+    if mesh.shares_batches:
+        return None
     if isinstance(layer, nn.Conv2d) and ndim in (4, None) and mesh.splits_inputs:
         return mesh.batch, 1, mesh.height, mesh.width
-    dense = isinstance(layer, nn.Linear) and "linear" not in mesh.modes
-    if mesh.batch > 1 and (dense or isinstance(layer, nn.Embedding | Convolution)) and ndim not in (0, 1):
+    if mesh.batch > 1 and isinstance(layer, nn.Linear | nn.Embedding | Convolution) and ndim not in (0, 1):
         return grid_along(0, ndim or 2, mesh.devices)
     return None
 
@@ -55,7 +56,7 @@ class ReplicatedWeights(Placement):
         return Relay(between, self._devices) if between.size > 1 else between
 
     @contextlib.contextmanager
-    def computing(self, module: nn.Module) -> Iterator[None]:
+    def computing(self, module: nn.Module, gradients: Mapping[str, Tensor] | None = None) -> Iterator[None]:
         if self._computing:
             yield
             return
@@ -65,7 +66,7 @@ class ReplicatedWeights(Placement):
             for layer in module.modules():
                 if input_grid(self._mesh, layer):
                     exits.enter_context(layer.register_forward_pre_hook(self._split_input))
-            with self._weights_of(module):
+            with self._weights_of(module, gradients):
                 yield
         for buffers in map(own_buffers, module.modules()):
             buffers.update(map_tensors(whole, buffers, Tile))
@@ -74,12 +75,8 @@ class ReplicatedWeights(Placement):
         @functools.wraps(loss)
         def on_devices(module: nn.Module, batch: Any) -> Any:
             self._require_same(batch)
-            with self.computing(module), HookWatch(self._devices):
-                self._devices.in_forward_pass = True
-                try:
-                    result = map_tensors(whole, loss(module, batch), Tile)
-                finally:
-                    self._devices.in_forward_pass = False
+            with self.computing(module), HookWatch(self._devices), self._devices.forward_pass():
+                result = map_tensors(whole, loss(module, batch), Tile)
             mean = result[0] if isinstance(result, tuple) and result else result
             if isinstance(mean := mean.get("loss") if isinstance(mean, dict) else mean, Tensor):
                 prepare_own_functions(mean, self._devices)
@@ -95,7 +92,7 @@ class ReplicatedWeights(Placement):
         return sent
 
     @contextlib.contextmanager
-    def _weights_of(self, module: nn.Module) -> Iterator[None]:
+    def _weights_of(self, module: nn.Module, gradients: Mapping[str, Tensor] | None) -> Iterator[None]:
         yield
         # Each device has sent the whole loss backwards, so the true gradient is the mean of theirs.
         grads = {p: p.grad.to_dense().reshape(-1) for p in module.parameters() if p.grad is not None}

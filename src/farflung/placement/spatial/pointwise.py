@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from farflung.sharding.boxes import Boxes, cut
-from farflung.sharding.devices import Move
-from farflung.sharding.tile import Function, Tile, rule
+from farflung.placement.spatial.boxes import Boxes, cut
+from farflung.placement.spatial.devices import Move
+from farflung.placement.spatial.tile import Function, Tile, rule
 
 _NAMES = (
     "add sub rsub mul div true_divide neg pow abs exp log log1p sqrt rsqrt square reciprocal sign sin cos erf "

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from farflung.sharding.boxes import all_of, shape_of
-from farflung.sharding.devices import Devices, Move
-from farflung.sharding.tile import Function, Tile, rule, whole
+from farflung.placement.spatial.boxes import all_of, shape_of
+from farflung.placement.spatial.devices import Devices, Move
+from farflung.placement.spatial.tile import Function, Tile, rule, whole
 
 
 @rule("batch_norm")

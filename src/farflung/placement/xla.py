@@ -1,19 +1,19 @@
 """A node of several XLA devices. farflung only marks how tensors are split, and XLA's partitioner does the rest."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from farflung._util import xla
-from farflung._util._compat import version_of
+from farflung._util._compat import own_parameters, version_of
 from farflung._util.trees import map_batch
 from farflung.errors import BadInputError
 from farflung.nodes.placement import Placement
-from farflung.sharding.mesh import WEIGHT_MODES, Mesh
-from farflung.sharding.sharded import replaced, split_weights
+from farflung.placement.layers import weights_of_mode
+from farflung.placement.mesh import Mesh
 
 _AXES = ("batch", "height", "width")
 
@@ -34,14 +34,14 @@ class SpmdPlacement(Placement):
         self._mesh, self._spmd = mesh, xla.library("distributed.spmd")
         shape = (mesh.batch, mesh.height, mesh.width) if mesh.splits_inputs else (mesh.devices, 1, 1)
         self._devices = self._spmd.Mesh(range(mesh.devices), shape, _AXES)
-        self._split = {name for mode in WEIGHT_MODES if mode in mesh.modes for name in split_weights(model, mode)}
+        self._split = {name for mode in mesh.weight_modes for name in weights_of_mode(model, mode)}
 
     @contextlib.contextmanager
-    def computing(self, module: nn.Module) -> Iterator[None]:
-        split = [weight for name, weight in module.named_parameters() if name in self._split]
+    def computing(self, module: nn.Module, gradients: Mapping[str, Tensor] | None = None) -> Iterator[None]:
+        split = [weight for name, weight in module.named_parameters() if name in self._split and weight.ndim]
         marked = {id(weight): self._marked(weight, [_AXES]) for weight in split}
         before = {key: version_of(each) for key, each in marked.items()}
-        with replaced(module, marked), _DataWatch() as watch:
+        with _replaced(module, marked), _DataWatch() as watch:
             yield
         for weight in split:  # A forward pass may change weights, as one that clamps them does.
             if version_of(own := marked[id(weight)]) != before[id(weight)] or id(own) in watch.reached:
@@ -59,6 +59,19 @@ class SpmdPlacement(Placement):
     def _marked(self, tensor: Tensor, first_axes: list[Any]) -> Tensor:
         spec = tuple([*first_axes, *[None] * tensor.ndim][: tensor.ndim])
         return self._spmd.mark_sharding_with_gradients(tensor, self._devices, spec) if spec else tensor
+
+
+@contextlib.contextmanager
+def _replaced(module: nn.Module, stand_ins: Mapping[int, Any]) -> Iterator[None]:
+    layers = list(map(own_parameters, module.modules()))
+    places = [(parameters, name, weight) for parameters in layers for name, weight in parameters.items()]
+    for parameters, name, weight in places:
+        parameters[name] = stand_ins.get(id(weight), weight)
+    try:
+        yield
+    finally:
+        for parameters, name, weight in places:
+            parameters[name] = weight
 
 
 class _DataWatch(TorchFunctionMode):

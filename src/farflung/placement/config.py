@@ -11,7 +11,7 @@ from farflung._util.validation import (
     Count,
     is_null,
 )
-from farflung.sharding.mesh import Mode
+from farflung.placement.mesh import Mode
 
 Processes = Annotated[Count, Field(le=MOST_PROCESSES)]
 
@@ -35,7 +35,7 @@ class ShardingConfig(Config):
     devices_per_node: Processes = resumable(1, "devices that share each node's work")
     sharding: Annotated[list[Mode], Field(min_length=1)] = resumable(
         ["batch"],
-        "any of batch, spatial, conv and linear",
+        "any of batch, spatial, conv, linear and weights",
         optional=True,
         metavar="MODE",
         also_takes=Mode,

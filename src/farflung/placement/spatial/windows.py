@@ -1,6 +1,6 @@
 """Rules for convolution and pooling. A device fetches the box that its outputs depend on: its own and a halo.
 
-Only its own box is kept for the backward pass, which fetches the halo again. So are split weights.
+Only its own box is kept for the backward pass, which fetches the halo again.
 """
 
 import dataclasses
@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from farflung.sharding.boxes import boxes_of, cut, shape_of
-from farflung.sharding.devices import Devices, Move
-from farflung.sharding.tile import Function, Tile, rule, whole
+from farflung.placement.spatial.boxes import boxes_of, cut, shape_of
+from farflung.placement.spatial.devices import Devices, Move
+from farflung.placement.spatial.tile import Function, Tile, rule, whole
 
 Sizes = int | Sequence[int]
 
@@ -55,39 +55,34 @@ def convolution(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Any:
-    tile = input if isinstance(input, Tile) else None
-    if input.ndim != weight.ndim or (tile is not None and tile.grid[1] > 1):
+    if not isinstance(input, Tile) or input.ndim != weight.ndim or input.grid[1] > 1:
         return NotImplemented
     windows = _windows(weight.shape[2:], stride, padding, dilation, weight.ndim - 2)
     shape = (len(input), len(weight), *(w.count(length) for w, length in zip(windows, input.shape[2:], strict=True)))
     lopsided = any(window.before != window.after for window in windows)
-    if min(shape) < 1 or input.shape[1] != groups * weight.shape[1] or (lopsided and tile is None):
+    if min(shape) < 1 or input.shape[1] != groups * weight.shape[1]:
         return NotImplemented
-    if not isinstance(owner := weight if tile is None else tile, Tile):
-        return NotImplemented
-    halo = _halo(tile, shape, windows) if tile is not None and (lopsided or math.prod(tile.grid[2:]) > 1) else None
+    halo = _halo(input, shape, windows) if lopsided or math.prod(input.grid[2:]) > 1 else None
     geometry = _Geometry(
-        owner.devices,
+        input.devices,
         halo,
-        weight.gathering() if isinstance(weight, Tile) else None,
-        shape if tile is None else shape_of(boxes_of(shape, tile.grid)[owner.devices.index]),
+        shape_of(boxes_of(shape, input.grid)[input.devices.index]),
         [window.stride for window in windows],
         [0 if halo else window.before for window in windows],
         [window.dilation for window in windows],
         groups,
     )
-    operands = [value.local if isinstance(value, Tile) else value for value in (input, weight, whole(bias))]
+    operands = [input.local, whole(weight), whole(bias)]
     if torch.is_autocast_enabled(kind := input.device.type) and weight.dtype != torch.float64:
         operands = [value if value is None else value.to(torch.get_autocast_dtype(kind)) for value in operands]
     local = _Convolve.apply(*operands, geometry)
-    return local if tile is None else Tile(local, shape, tile.grid, tile.devices)
+    return Tile(local, shape, input.grid, input.devices)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Geometry:
     devices: Devices
     halo: Move | None
-    weights: Move | None
     shape: tuple[int, ...]
     stride: list[int]
     padding: list[int]
@@ -107,7 +102,7 @@ class _Convolve(torch.autograd.Function):
         ctx.geometry = geometry
         ctx.devices = devices = geometry.devices
         ctx.save_for_backward(local, weight)
-        inputs, weight = devices.move(local, geometry.halo), devices.move(weight, geometry.weights)
+        inputs = devices.move(local, geometry.halo)
         if 0 in geometry.shape:
             return local.new_zeros(geometry.shape)
         return torch.convolution(inputs, weight, bias, *geometry.arguments).detach()  # Or it may count as a view.
@@ -115,9 +110,12 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         geometry: _Geometry = ctx.geometry
-        devices, moves, needed = geometry.devices, (geometry.halo, geometry.weights, None), ctx.needs_input_grad[:3]
+        devices = geometry.devices
+        needed = ctx.needs_input_grad[:3]
         devices.require_plain_backward()
-        inputs, weight = map(devices.move, ctx.saved_tensors, moves)
+        local, weight = ctx.saved_tensors
+        inputs = devices.move(local, geometry.halo)
+        moves = geometry.halo, None, None
         if gradient.numel():
             backward = torch.ops.aten.convolution_backward
             grads = backward(gradient, inputs, weight, [len(weight)], *geometry.arguments, needed)

@@ -4,11 +4,12 @@ A tensor that every device holds in full has a partial gradient on each: the tru
 pass of "give each device this box" is the same move in reverse, with overlapping boxes added up.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from farflung.comm.transport import Transport, swap_packed
 from farflung.errors import BadInputError
-from farflung.sharding.boxes import Boxes, cut, overlap, shape_of
+from farflung.placement.spatial.boxes import Boxes, cut, overlap, shape_of
 
 NUMBERS_SENT_ALONE = 2**20
 """Packing a larger tensor with others would cost more than the message that it saves."""
@@ -89,6 +90,15 @@ class Devices:
     def fetch(self, tensor: Tensor, move: Move) -> Tensor:
         """`move`, with a backward pass."""
         return _Fetch.apply(tensor, self, move)
+
+    @contextlib.contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        """Inside it, a backward pass is refused."""
+        self.in_forward_pass = True
+        try:
+            yield
+        finally:
+            self.in_forward_pass = False
 
     def require_plain_backward(self) -> None:
         if self.in_forward_pass:

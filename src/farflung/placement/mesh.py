@@ -8,8 +8,8 @@ from typing import Literal, get_args
 
 from farflung.errors import BadInputError
 
-Mode = Literal["batch", "spatial", "conv", "linear"]
-WEIGHT_MODES = ("conv", "linear")
+Mode = Literal["batch", "spatial", "conv", "linear", "weights"]
+WEIGHT_MODES = ("conv", "linear", "weights")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +23,17 @@ class Mesh:
     width: int = 1
 
     @property
+    def weight_modes(self) -> list[Mode]:
+        return [mode for mode in self.modes if mode in WEIGHT_MODES]
+
+    @property
     def splits_weights(self) -> bool:
-        return any(mode in WEIGHT_MODES for mode in self.modes)
+        return bool(self.weight_modes)
+
+    @property
+    def shares_batches(self) -> bool:
+        """Whether each device reads only its share of a batch. Tiles of images need the whole batch on each."""
+        return "weights" in self.modes and self.batch == self.devices
 
     @property
     def splits_inputs(self) -> bool:
@@ -39,7 +48,7 @@ def choose_mesh(devices: int, modes: Sequence[Mode], shape: str | None) -> Mesh 
     if shape is not None:
         return Mesh(devices, chosen, *_checked_shape(shape, devices, chosen))
     if "spatial" not in chosen:
-        return Mesh(devices, chosen, batch=devices if "batch" in chosen else 1)
+        return Mesh(devices, chosen, batch=devices if "batch" in chosen or "weights" in chosen else 1)
     batch = next(factor for factor in range(2, devices + 1) if devices % factor == 0) if "batch" in chosen else 1
     tiles = devices // batch
     width = next(factor for factor in range(math.isqrt(tiles), 0, -1) if tiles % factor == 0)  # The shortest borders.
@@ -56,6 +65,6 @@ def _checked_shape(shape: str, devices: int, modes: Sequence[Mode]) -> tuple[int
             f"{devices}. Make them equal."
         )
     for mode, parts in (("batch", batch), ("spatial", height * width)):
-        if parts > 1 and mode not in modes:
+        if parts > 1 and mode not in modes and not (mode == "batch" and "weights" in modes):
             raise BadInputError(f"The mesh {batch}x{height}x{width} needs the sharding {mode}. Add it to sharding.")
     return batch, height, width

@@ -13,8 +13,8 @@ from torch import Tensor
 from farflung._util._compat import version_of, without_storage
 from farflung._util.trees import map_tensors, tensors_in
 from farflung.errors import BadInputError
-from farflung.sharding.boxes import Box, Boxes, Grid, all_of, boxes_of, cut, dense_strides
-from farflung.sharding.devices import Devices, Move
+from farflung.placement.spatial.boxes import Box, Boxes, Grid, all_of, boxes_of, cut, dense_strides
+from farflung.placement.spatial.devices import Devices, Move
 
 Function = Callable[..., Any]
 Rule = TypeVar("Rule", bound=Function)
@@ -24,7 +24,7 @@ _METADATA = (
     "is_contiguous is_floating_point is_complex is_cpu is_cuda is_mps is_xpu is_meta is_sparse is_nested "
     "is_quantized get_device requires_grad is_leaf grad_fn _version"
 )
-_ABOUT_THE_WHOLE = frozenset(_METADATA.split())
+ABOUT_THE_WHOLE = frozenset(_METADATA.split())
 _ABOUT_ITS_GRADIENT = frozenset({"register_hook", "retain_grad", "requires_grad_", "grad", "backward", "__set__"})
 
 
@@ -88,16 +88,18 @@ class Tile(Tensor):
     def _follow_local(self) -> None:
         # Code that bypasses the rules sends its gradient here, where it would be lost.
         if self.local.requires_grad and not self.requires_grad:
-            _as_plain(Tensor.requires_grad_, self)
-            _as_plain(Tensor.register_hook, self, lambda gradient: _refuse("its own autograd.Function"))
+            as_plain(Tensor.requires_grad_, self)
+            as_plain(Tensor.register_hook, self, lambda gradient: _refuse("its own autograd.Function"))
 
     @classmethod
     def __torch_function__(cls, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _as_plain(cls._apply, func, args, kwargs or {})
+        if any(hasattr(kind, "comes_before_tiles") for kind in types):
+            return NotImplemented
+        return as_plain(cls._apply, func, args, kwargs or {})
 
     @classmethod
     def _apply(cls, func: Function, args: Any, kwargs: Any) -> Any:
-        if (name := _name_of(func)) in _ABOUT_THE_WHOLE:
+        if (name := name_of(func)) in ABOUT_THE_WHOLE:
             return func(*args, **kwargs)
         if name == "requires_grad_" and all([*args[1:], *kwargs.values()]):  # As Hugging Face's models do.
             args[0].local.requires_grad_()
@@ -212,12 +214,12 @@ def _new_copy(tile: Tile) -> _Copy:
     return _Copy(gathered, tile.local, tile.devices, tile.gathering(), version_of(gathered))
 
 
-def _as_plain(function: Function, *args: Any) -> Any:
+def as_plain(function: Function, *args: Any) -> Any:
     """Calls `function` with the overrides of Tensor's subclasses switched off."""
     return Tensor.__torch_function__(function, (), args)  # type: ignore[no-untyped-call]
 
 
-def _name_of(func: Any) -> str:
+def name_of(func: Any) -> str:
     name = getattr(func, "__name__", "")
     return func.__self__.__name__ if name == "__get__" else name
 

@@ -1,0 +1,53 @@
+"""Which samples of a node's batch one of its devices reads, where they share the batch."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from farflung._util.threads import split_evenly
+from farflung.data.batching import Parts
+from farflung.engine.executors import Batches
+from farflung.engine.shares import Share
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceShare:
+    """Of each micro-batch, the device of that `index` gets a run of samples. The first devices get the longer ones."""
+
+    index: int
+    devices: int
+
+    def of(self, samples: int) -> slice:
+        run = split_evenly(samples, self.devices)[self.index]
+        return slice(run.start, run.stop)
+
+    def size_of(self, samples: int) -> int:
+        return len(range(samples)[self.of(samples)])
+
+    def indices_of(self, indices: Tensor, micro_batch_size: int) -> Tensor:
+        return torch.cat([piece[self.of(len(piece))] for piece in indices.split(micro_batch_size)])
+
+
+@dataclasses.dataclass
+class SharedBatches:
+    """Gives each of a node's micro-batches as a `Share`, with the number of samples in the whole of it.
+
+    Attributes:
+        own: this device's micro-batches. It has none for the last ones if its share of those is empty.
+        sizes: for each node, those of its whole micro-batches.
+    """
+
+    own: Batches
+    sizes: Sequence[Sequence[int]]
+    share: DeviceShare
+
+    def parts(self, row: int) -> Parts:
+        sizes = self.sizes[row]
+        shares = [Share(*part) for part in self.own.parts(row)] if self.share.size_of(sizes[0]) else []
+        shares += [Share(None, 0)] * (len(sizes) - len(shares))
+        return list(zip(shares, sizes, strict=True))
+
+    def stacked(self, rows: Sequence[int]) -> None:
+        """Each node's pass has collectives of its own."""

@@ -1,0 +1,1 @@
+"""Tensors that are split among the devices of a node, by batch, height and width."""
