@@ -15,6 +15,7 @@ WAYS = {
     "wrap": {"wrap", "wrap under torchrun"},
     "wrap, sharded": {"wrap", "wrap under torchrun", *SHARDED},
     "wrap, live": {"wrap", "live"},
+    "wrap, live, sharded": {"wrap", "live", *SHARDED},
     "wrap, replay": {"wrap", "replay"},
 }
 FEATURES = {
@@ -34,8 +35,12 @@ FEATURES = {
 INTRODUCTION = """\
 Each row is a feature, and each column a way to run. *Processes* are local workers or [torchrun's](clusters.md).
 *Split batch* and *sharded* are [nodes of several devices](sharding.md), with whole and with sharded weights. The last
-four columns are [your own loop](clusters.md#your-own-training-loop)."""
-NAMES = {"all nodes": "a strategy that needs all nodes", "no outages": "a strategy that cannot leave a node out"}
+five columns are [your own loop](clusters.md#your-own-training-loop)."""
+NAMES = {
+    "undeclared stage": "a stage that may look across tensors",
+    "all nodes": "a strategy that needs all nodes",
+    "no outages": "a strategy that cannot leave a node out",
+}
 
 
 def page(notice):

@@ -3,6 +3,7 @@
 The column for XLA is in devices/test_xla.py.
 """
 
+import dataclasses
 import functools
 
 import pytest
@@ -22,11 +23,22 @@ SHARDED = {"devices_per_node": 2, "sharding": "weights"}
 simulated = functools.cache(trained)
 
 
+def for_own_shards(feature):
+    """Under `wrap`, top-k chooses within each rank's shards. So only one that keeps all equals the simulator's."""
+    strategy = FEATURES[feature]["strategy"]
+    return {"strategy": dataclasses.replace(strategy, density=1.0)} if getattr(strategy, "compress", None) else {}
+
+
+def simulated_for_own_shards(feature):
+    return trained(feature, **for_own_shards(feature)) if for_own_shards(feature) else simulated(feature)
+
+
 def own_loop(feature, mesh=None, **way):
     module = model()
+    options = {key: value for key, value in FEATURES[feature].items() if key != "optimizer"}
     if mesh:
         fully_shard(module, mesh=mesh)
-    options = {key: value for key, value in FEATURES[feature].items() if key != "optimizer"}
+        options |= for_own_shards(feature)
     optimizer = farflung.wrap(module, inner_optimizer(feature, module), schedule_steps=STEPS, **options, **way)
     share = slice(mesh.get_local_rank(), None, mesh.size()) if mesh else slice(None)
     while optimizer.steps < STEPS:
@@ -41,6 +53,14 @@ def own_loop(feature, mesh=None, **way):
 
 def folder_of(root, feature, node=0):
     return root / f"{list(FEATURES).index(feature)}-{node}"
+
+
+def live_loop(feature, root, node, join, mesh=None):
+    weights = own_loop(feature, mesh, join=join, node=node, num_nodes=2, out=folder_of(root, feature, node))
+    if not mesh or mesh.get_local_rank() == 0:
+        (folder_of(root, feature, node) / "left").touch()
+    until((folder_of(root, feature, 1 - node) / "left").exists)  # Or the next run would meet this one.
+    return weights
 
 
 def test_one_process():
@@ -66,7 +86,8 @@ def test_under_torchrun(ranks, ways):
     for outcomes in on_ranks(lambda rank: {way: each_feature(run) for way, run in ways.items()}, ranks):
         assert isinstance(outcomes, dict), outcomes
         for way in ways:
-            assert_as_the_docs_say(way, outcomes[way], simulated)
+            expected = simulated_for_own_shards if way == "wrap, sharded" else simulated
+            assert_as_the_docs_say(way, outcomes[way], expected)
 
 
 def shard_mesh(made=[]):  # noqa: B006 - each process makes its groups once
@@ -105,15 +126,19 @@ def test_live_and_sharded(cluster):
         assert_as_the_docs_say("live, sharded", rank.outcome(), simulated)
 
 
+def test_wrap_live_and_sharded(cluster, tmp_path):
+    def host(node, join, rank):
+        mesh = init_device_mesh("cpu", (2,))
+        return each_feature(lambda feature: live_loop(feature, tmp_path, node, join, mesh))
+
+    hosts = [cluster.enter_context(started_ranks(functools.partial(host, node, cluster.address))) for node in range(2)]
+    for rank in (*hosts[0], *hosts[1]):
+        assert_as_the_docs_say("wrap, live, sharded", rank.outcome(), simulated_for_own_shards)
+
+
 def test_wrap_live_and_replayed(cluster, tmp_path):
     def host(node, join):
-        def run(feature):
-            weights = own_loop(feature, join=join, node=node, num_nodes=2, out=folder_of(tmp_path, feature, node))
-            (folder_of(tmp_path, feature, node) / "left").touch()
-            until((folder_of(tmp_path, feature, 1 - node) / "left").exists)  # Or the next run would meet this one.
-            return weights
-
-        return each_feature(run)
+        return each_feature(lambda feature: live_loop(feature, tmp_path, node, join))
 
     def replay(rank):
         return each_feature(lambda feature: own_loop(feature, replay=folder_of(tmp_path, feature)))

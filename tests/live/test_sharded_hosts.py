@@ -6,18 +6,26 @@ import signal
 
 import pytest
 import resuming
-from children import started_ranks
-from helpers import points
+from children import on_ranks, started_ranks
+from helpers import points, seeded
 from live_runs import TOKEN, Cluster, at_point, until
+from own_syncs import TwoSyncs
+from torch import nn
 
 import farflung
 from farflung.runfolder.members import read_members
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:In a live run")]
 
-STRATEGY = farflung.DiLoCo(h=3, fragments=2)
-SHARDING = {"devices_per_node": 2, "sharding": "linear"}
-run = functools.partial(resuming.run, strategy=STRATEGY, num_nodes=2, val_data=points(8), max_steps=22)
+STRATEGY = farflung.MuLoCo(h=3, fragments=2, delay=1, compress="int2")
+SHARDING = {"devices_per_node": 2, "sharding": "weights"}
+
+
+def run(out=None, **options):
+    """The model has no dropout, which would draw other masks for a device's share of the batch."""
+    model = seeded(lambda: nn.Sequential(nn.Linear(6, 9, False), nn.BatchNorm1d(9), nn.Linear(9, 7), nn.Linear(7, 3)))
+    usual = {"model": model, "strategy": STRATEGY, "num_nodes": 2, "val_data": points(8), "max_steps": 22}
+    return resuming.run(out, **usual | options)
 
 
 def test_a_host_that_loses_one_rank_leaves_as_one_and_returns_with_an_empty_disk(tmp_path, monkeypatch):
@@ -57,3 +65,24 @@ def test_a_host_that_loses_one_rank_leaves_as_one_and_returns_with_an_empty_disk
     members = [(change.nodes, change.healed) for change in read_members(tmp_path / "returned").changes]
     assert members == [([0, 1], []), ([0], []), ([0], [1]), ([0, 1], [])]
     resuming.assert_same_run(run(replay=tmp_path / "steady"), results[0], 1e-9)
+
+
+def test_a_sharded_host_that_saved_in_mid_step_goes_on_with_one_device(tmp_path, monkeypatch):
+    monkeypatch.setenv("FARFLUNG_RUN_TOKEN", TOKEN)
+    options = {"strategy": TwoSyncs(), "max_steps": 8}
+
+    def host(join, coordinator_id, rank):
+        votes = iter(range(3))  # The opening, and the two rounds of step 3.
+        if rank == 0:
+            at_point("before the vote", lambda: next(votes, None) is None and os.kill(coordinator_id, signal.SIGKILL))
+        return run(tmp_path / "run", join=join, nodes=[0, 1], timeout=5, **options, **SHARDING)
+
+    with Cluster(tmp_path) as cluster:
+        coordinator = cluster.coordinator("--heartbeat-timeout 2")
+        for outcome in on_ranks(functools.partial(host, cluster.address, coordinator.pid)):
+            assert "Gave up" in str(outcome)
+        assert resuming.kept(tmp_path / "run") == [6]
+        cluster.coordinator()
+        again = {"join": cluster.address, "nodes": [0, 1], "devices_per_node": 1}
+        result = cluster.start("host", functools.partial(run, tmp_path / "run", **options, **again)).outcome()
+    resuming.assert_same_run(result, run(**options), 1e-10)

@@ -3,11 +3,13 @@
 import torch
 
 import farflung
-from farflung.strategies import Every, Step, Sync
+from farflung.strategies import Every, Stage, Step, Sync
 
 
 class SharedGradient(Sync):
     """In each round, the members step with the mean of their gradients."""
+
+    elementwise = True
 
     def prepare(self, ctx, fragment, members):
         here = ctx.rows_of(members)
@@ -20,6 +22,8 @@ class SharedGradient(Sync):
 
 class Elastic(Sync):
     """Pulls the members halfway to a centre, which follows their mean. `error` is no codec's, so a joiner gets it."""
+
+    elementwise = True
 
     def start(self, ctx):
         self.shared.centre = ctx.params[0].clone()
@@ -36,12 +40,15 @@ class Elastic(Sync):
         ctx.params[here] = ctx.params[here].lerp(self.shared.centre, 0.5)
 
 
-def halve_gradients(ctx):
-    ctx.grads.mul_(0.5)
+class HalveGradients(Stage):
+    elementwise = True
+
+    def __call__(self, ctx):
+        ctx.grads.mul_(0.5)
 
 
 class TwoSyncs(farflung.Strategy):
     """Its second round of a step depends on the first, and a local stage between them needs the gradients."""
 
     def stages(self):
-        return [SharedGradient(Every(3)), halve_gradients, Step(), Elastic(Every(3))]
+        return [SharedGradient(Every(3)), HalveGradients(), Step(), Elastic(Every(3))]

@@ -8,6 +8,7 @@ from typing import Any
 from farflung.comm.ledger import Purpose
 from farflung.comm.live.messages import Position
 from farflung.nodes.consensus import Consensus
+from farflung.nodes.state_map import StateMap
 from farflung.rounds.healing import Healer
 from farflung.rounds.membership import Membership, Owner, Turn
 from farflung.rounds.trees import tree_from
@@ -55,6 +56,14 @@ class ChangingMembership(Membership, abc.ABC):
 
     def load_state_dict(self, shared: Mapping[str, Any], state_of: Callable[[int], Any]) -> None:
         self._load_own_state(shared["membership"])
+
+    def map_state(self, tree: dict[str, Any], mapping: StateMap) -> dict[str, Any]:
+        if "membership" not in tree:
+            return tree
+        return tree | {"membership": self._map_own_state(tree["membership"], mapping)}
+
+    def _map_own_state(self, saved: dict[str, Any], mapping: StateMap) -> dict[str, Any]:
+        return saved | {"result": saved["result"] and Consensus.map_state(saved["result"], mapping)}
 
     def write_record(self, folder: Path) -> None:
         if self.log.changes:

@@ -173,9 +173,10 @@ class ActedMembership(AsynchronousMembership, abc.ABC):
         downloading = {node: self._downloading[node] for node in downloads}
         return {"asynchronous": nodes | {"uploads": uploads, "downloads": downloads, "downloading": downloading}}
 
-    def map_state(self, shared: dict[str, Any], mapping: StateMap) -> dict[str, Any]:
-        """Gives the shared tree, with the messages that are under way passed through `mapping`."""
-        saved = shared["asynchronous"]
+    def map_state(self, tree: dict[str, Any], mapping: StateMap) -> dict[str, Any]:
+        if "asynchronous" not in tree:
+            return tree
+        saved = tree["asynchronous"]
         coding = self._learners.coding
 
         def upload(fragment: int, work: Tensor, payload: Tensor) -> list[Any]:
@@ -194,7 +195,7 @@ class ActedMembership(AsynchronousMembership, abc.ABC):
         downloads = {
             node: list(map(download, saved["downloading"][node], queue)) for node, queue in saved["downloads"].items()
         }
-        return shared | {"asynchronous": saved | {"uploads": uploads, "downloads": downloads}}
+        return tree | {"asynchronous": saved | {"uploads": uploads, "downloads": downloads}}
 
     def load_state_dict(self, shared: Mapping[str, Any], state_of: Callable[[int], Any]) -> None:
         saved = shared["asynchronous"]

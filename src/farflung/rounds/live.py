@@ -18,6 +18,7 @@ from farflung.comm.transport import LocalTransport
 from farflung.comm.world import on_all_ranks
 from farflung.errors import BadInputError, PeerLostError, RunFailedError
 from farflung.nodes.modules import tensors_of
+from farflung.nodes.state_map import StateMap
 from farflung.rounds.changing import ChangingMembership
 from farflung.rounds.hosting import Waiting
 from farflung.rounds.membership import Owner, Turn
@@ -261,6 +262,14 @@ class Live(ChangingMembership):
         self.log = MemberLog(**saved["log"])
         self._tokens_in_rounds = saved["tokens"]
         self._own_tokens = saved["own_tokens"]
+
+    def _map_own_state(self, saved: dict[str, Any], mapping: StateMap) -> dict[str, Any]:
+        mapped = super()._map_own_state(saved, mapping)
+        unfinished = saved["unfinished"]
+        if unfinished and unfinished["gradients"]:
+            gradients = unfinished["gradients"] | {"grads": mapping.row(unfinished["gradients"]["grads"])}
+            mapped["unfinished"] = unfinished | {"gradients": gradients}
+        return mapped
 
     def should_load(self, shared: Mapping[str, Any]) -> bool:
         if "membership" not in shared:

@@ -15,6 +15,7 @@ from farflung.comm.transport import LocalTransport
 from farflung.network.timeline import Timeline
 from farflung.nodes.consensus import Consensus, Refresh
 from farflung.nodes.modules import tensors_of
+from farflung.nodes.state_map import StateMap
 from farflung.runfolder.checksums import checksum
 from farflung.runfolder.identity import RunIdentity
 from farflung.strategies.pipeline import Pipeline
@@ -164,6 +165,10 @@ class Membership:
     def reloading(self) -> contextlib.AbstractContextManager[None]:
         """Inside it, such a state is loaded."""
         return contextlib.nullcontext()
+
+    def map_state(self, tree: dict[str, Any], mapping: StateMap) -> dict[str, Any]:
+        """Gives a saved tree with its own entries, if that has any, passed through a sharded node's `mapping`."""
+        return tree
 
     def waiting_state(self, node: int) -> dict[str, Any]:
         """The state of a node of this process that has no row now."""

@@ -84,9 +84,9 @@ def for_wrap(model: nn.Module, strategy: Strategy, plan: RunSettings) -> RunIden
 
 
 def for_live_wrap(
-    model: nn.Module, strategy: Strategy, plan: RunSettings, optimizer: Optimizer, num_nodes: int
+    model: nn.Module, part: nn.Module, strategy: Strategy, plan: RunSettings, optimizer: Optimizer, num_nodes: int
 ) -> RunIdentity:
-    """Gives the identity that the hosts of `wrap` compare in a live run, in `Scope.LIVE`."""
+    """Gives the identity that the hosts of `wrap` compare in a live run. `part` has this process's weights."""
     identity = for_wrap(model, strategy, plan)
     settings = {
         **identity.settings,
@@ -94,7 +94,7 @@ def for_live_wrap(
         "lr": float(optimizer.defaults.get("lr") or 0),
         "num_nodes": num_nodes,
     }
-    facts = {**identity.facts, "how it trains": "wrap", _FROZEN: checksum(frozen(model))}
+    facts = {**identity.facts, "how it trains": "wrap", _FROZEN: checksum(frozen(part))}
     return RunIdentity(settings, facts)
 
 

@@ -12,10 +12,13 @@ from farflung.config.options import Options
 from farflung.errors import BadInputError
 from farflung.network.descriptions import PRICING_OPTIONS
 from farflung.nodes.optimizers import has_modes
+from farflung.optim.factory import is_tensorwise
+from farflung.placement.mesh import WEIGHT_MODES
 from farflung.rounds.sampled import sampling_of
 from farflung.strategies.asynchronous import AsyncStrategy
 from farflung.strategies.catalog import describe_strategy, needs_all_nodes, survives_outages
-from farflung.strategies.core import Strategy
+from farflung.strategies.core import Stage, Strategy
+from farflung.strategies.state import name_of
 from farflung.training.devices import device_kind
 
 
@@ -46,6 +49,13 @@ TRAITS = {
     "simulated time": Trait("a simulated network", f"leave out {', '.join(PRICING_OPTIONS)}"),
     "compile": Trait("compile", "leave out compile"),
     "optimizer with modes": Trait("an optimizer with other weights for evaluation", "choose another optimizer"),
+    "undeclared stage": Trait(
+        "the stage {stage}, which may look across tensors,",
+        "set tensorwise = True on it if it treats each tensor alone, or on the rule or optimizer that you gave it",
+    ),
+    "undeclared optimizer": Trait(
+        "an optimizer that may look across tensors", "set tensorwise = True on its class if it treats each tensor alone"
+    ),
     "iterable data": Trait("iterable data", "give data that can be indexed"),
     "thawing": Trait("thawing a parameter", "thaw it before wrap"),
 }
@@ -55,6 +65,7 @@ _REAL_PACE = "real hosts set the pace, so the network would have no effect"
 _NEEDS_A_ROUND = "it communicates outside the rounds of a Sync, so it cannot go on while hosts come and go"
 _ONE_ANCHOR = "a node that missed one eager mean would keep another anchor for ever"
 _NO_SERVER = "a server must keep the weights for clients that are not sampled, and these hosts have none"
+_ONLY_A_PART = "each device has only a part of them, and a norm or a choice over that is not the node's"
 _ALL_MUST_THAW = "a node that is away at that step would keep shorter rows than the others"
 
 REFUSED: dict[tuple[str, ...], str] = {
@@ -78,6 +89,8 @@ REFUSED: dict[tuple[str, ...], str] = {
     ("thawing", "replay"): _ALL_MUST_THAW,
     ("thawing", "sampled clients"): _ALL_MUST_THAW,
     ("devices", "asynchronous", "live"): "a node's devices would each meet the server's messages at another step",
+    ("undeclared stage", "sharded weights"): _ONLY_A_PART,
+    ("undeclared optimizer", "sharded weights"): _ONLY_A_PART,
     ("processes", "xla"): "XLA's partitioner drives all devices from one process",
     ("compile", "xla"): "XLA compiles every step by itself",
     ("compile", "devices"): "torch.compile cannot trace a sharded node",
@@ -89,10 +102,13 @@ REFUSED: dict[tuple[str, ...], str] = {
 def traits_of(options: Options, strategy: Strategy, optimizer: Optimizer | None = None) -> set[str]:
     """Gives the traits that follow from these. Whoever knows of others adds them."""
     is_asynchronous = isinstance(strategy, AsyncStrategy)
+    is_xla = device_kind(options.device) == "xla"
+    shards_weights = options.devices_per_node > 1 and any(mode in WEIGHT_MODES for mode in options.sharding)
     holds = {
         "processes": (options.processes or 1) > 1 or options.backend,
         "devices": options.devices_per_node > 1,
-        "xla": device_kind(options.device) == "xla",
+        "sharded weights": shards_weights and not is_xla,  # XLA's partitioner leaves the rows whole.
+        "xla": is_xla,
         "live": options.join,
         "replay": options.replay,
         "all nodes": needs_all_nodes(strategy),
@@ -104,6 +120,8 @@ def traits_of(options: Options, strategy: Strategy, optimizer: Optimizer | None 
         "simulated time": any(getattr(options, name) is not None for name in PRICING_OPTIONS),
         "compile": options.compile,
         "optimizer with modes": optimizer and has_modes(optimizer),
+        "undeclared stage": _undeclared_stage(strategy),
+        "undeclared optimizer": optimizer and not is_tensorwise(optimizer),
     }
     return {trait for trait, is_there in holds.items() if is_there}
 
@@ -119,12 +137,20 @@ def refuse(traits: Collection[str], strategy: Strategy | None = None) -> None:
     if entry is None:
         return
     first, *others = (TRAITS[trait] for trait in entry)
-    name = describe_strategy(strategy)["name"] if strategy else ""
+    names = {"strategy": describe_strategy(strategy)["name"], "stage": _undeclared_stage(strategy)} if strategy else {}
     message = (
-        f"{first.title.format(strategy=name)} cannot be combined with {' in '.join(each.title for each in others)}: "
+        f"{first.title.format(**names)} cannot be combined with {' in '.join(each.title for each in others)}: "
         f"{REFUSED[entry]}. {_capitalized(first.remedy)}, or {others[-1].remedy}."
     )
     raise BadInputError(message if message.startswith(("strategy.", "compile", "wrap")) else _capitalized(message))
+
+
+def _undeclared_stage(strategy: Strategy) -> str | None:
+    """Gives the name of a stage that does not say that it can do without the whole row."""
+    for stage in strategy.stages():
+        if not (isinstance(stage, Stage) and (stage.elementwise or stage.tensorwise or stage.works_on_shards)):
+            return name_of(stage)
+    return None
 
 
 def _capitalized(text: str) -> str:

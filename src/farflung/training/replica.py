@@ -11,7 +11,6 @@ from farflung._util.trees import LazyDict
 from farflung.comm.ledger import Purpose
 from farflung.nodes.consensus import Consensus, Refresh
 from farflung.nodes.state_map import StateMap
-from farflung.rounds.event_queue import ActedMembership
 from farflung.rounds.membership import Membership, Owner, Turn
 from farflung.runfolder.checkpoint import SHARED, node_key
 from farflung.runfolder.sharded_state import Cutter, Joiner
@@ -135,10 +134,4 @@ class Replica:
 
     def _mapped(self, tree: dict[str, Any], mapping: StateMap) -> dict[str, Any]:
         """Passes the state of the stages, the optimizer and the membership through `mapping`."""
-        tree = self.pipeline.map_state(tree, mapping)
-        if "asynchronous" in tree and isinstance(self.membership, ActedMembership):
-            return self.membership.map_state(tree, mapping)
-        if tree.get("membership", {}).get("result"):
-            result = Consensus.map_state(tree["membership"]["result"], mapping)
-            return tree | {"membership": tree["membership"] | {"result": result}}
-        return tree
+        return self.membership.map_state(self.pipeline.map_state(tree, mapping), mapping)

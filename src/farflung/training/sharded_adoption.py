@@ -15,7 +15,7 @@ from farflung._util.threads import Threads
 from farflung._util.trees import map_tensors
 from farflung.comm.comm import Comm
 from farflung.comm.distributed import DistributedTransport
-from farflung.comm.transport import Transport
+from farflung.comm.transport import LocalTransport, Transport
 from farflung.comm.world import on_all_ranks
 from farflung.errors import BadInputError
 from farflung.nodes.buffers import combined
@@ -27,10 +27,10 @@ from farflung.nodes.placement import Placement
 from farflung.placement.fsdp.wrapped import FullySharded, LocalShards, OwnedTensors, local, ranks_of_the_node
 from farflung.strategies.core import Stage, Strategy
 from farflung.training.adoption import AdoptedModel
-from farflung.training.sharded_weights import require_declared_stages, too_small
+from farflung.training.sharded_weights import too_small
 
 
-def check_sharded(model: nn.Module, optimizer: Optimizer, strategy: Strategy) -> None:
+def check_sharded(model: nn.Module) -> None:
     ranks_of_the_node(model)
     advice = "but under fully_shard each rank has only a part of each"
     if len({each.dtype for each in trainable(model).values()}) > 1:
@@ -40,7 +40,6 @@ def check_sharded(model: nn.Module, optimizer: Optimizer, strategy: Strategy) ->
             "Shards of 16 bits would round small updates away. Keep the model in float32, and give fully_shard "
             "mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16)."
         )
-    require_declared_stages(strategy)
 
 
 def _needs_plain_tensors(optimizer: Optimizer) -> bool:
@@ -55,9 +54,13 @@ def _needs_whole_tensors(optimizer: Optimizer, strategy: Strategy) -> bool:
 class ShardedModel(AdoptedModel):
     """The ranks of the model's mesh are one node, and each has its own shards in its row, or some whole tensors."""
 
-    def __init__(self, model: nn.Module, everyone: Transport, optimizer: Optimizer, strategy: Strategy) -> None:
+    def __init__(
+        self, model: nn.Module, everyone: Transport, optimizer: Optimizer, strategy: Strategy, is_live: bool
+    ) -> None:
+        """The processes of a live host are all one node."""
         self._everyone = everyone
-        self._inside, between = _divided(everyone, ranks_of_the_node(model))
+        divide = _undivided if is_live else _divided
+        self._inside, between = divide(everyone, ranks_of_the_node(model))
         is_owned = _needs_whole_tensors(optimizer, strategy)
         self._shards = OwnedTensors(model, self._inside) if is_owned else LocalShards(model)
         self._had_gradients: list[nn.Parameter] = []
@@ -122,6 +125,15 @@ class ShardedModel(AdoptedModel):
         gathered = functools.cache(lambda name: shards.gathered(name, means[name]))
         state = self.model.state_dict(keep_vars=True).items()
         return {name: gathered(first_names[id(each)]) if id(each) in first_names else each for name, each in state}
+
+
+def _undivided(everyone: Transport, own: list[int]) -> tuple[Transport, Transport]:
+    if own != [*range(everyone.size)]:
+        raise BadInputError(
+            f"A live host is one node, but this model is sharded over {len(own)} of its {everyone.size} ranks. "
+            "Start each host with a torchrun of its own, and shard the model over all of that host's ranks."
+        )
+    return everyone, LocalTransport()
 
 
 def _divided(everyone: Transport, own: list[int]) -> tuple[Transport, Transport]:

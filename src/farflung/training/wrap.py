@@ -87,20 +87,27 @@ def wrap(
     holds = {
         "wrap": True,
         "wrap under torchrun": not (join or replay),
+        "devices": is_sharded,
         "sharded weights": is_sharded,
         "xla": any(map(is_xla, model.parameters())),
     }
     traits = refusals.traits_of(options.replace(device="cpu"), strategy, optimizer)
+    traits.discard("undeclared optimizer")  # It steps the model's own sharded tensors, which torch keeps right.
     traits |= {trait for trait, is_there in holds.items() if is_there}
     refusals.refuse(traits, strategy)
     is_asynchronous = isinstance(strategy, AsyncStrategy)
     if is_asynchronous and not options.schedule_steps:
         raise BadInputError("The server of an asynchronous run must know where that ends. Pass schedule_steps.")
-    _check(model, optimizer, strategy, is_sharded)
+    _check(model, optimizer, is_sharded)
 
     plan = _plan(options)
-    transport = LocalTransport() if join else _join_torchrun(model, strategy, plan, options)
-    adopted = _adopted(model, optimizer, strategy, transport, is_sharded)
+    transport = LocalTransport() if join and not is_sharded else _join_torchrun(model, strategy, plan, options)
+    if is_sharded:
+        from farflung.training.sharded_adoption import ShardedModel  # FSDP takes a second to import.
+
+        adopted: AdoptedModel = ShardedModel(model, transport, optimizer, strategy, is_live=bool(join))
+    else:
+        adopted = AdoptedModel(model, transport)
     adopted.take_first_weights()
     num_nodes = options.num_nodes if join else adopted.between.size
     if options.outages and max(options.outages) >= num_nodes:
@@ -109,10 +116,11 @@ def wrap(
     max_steps = options.schedule_steps if is_asynchronous else None
     identity = RunIdentity({"num_nodes": num_nodes, "max_steps": max_steps or 0})
     if join:
-        identity = identities.for_live_wrap(model, strategy, plan, optimizer, num_nodes)
+        identity = identities.for_live_wrap(model, adopted.module, strategy, plan, optimizer, num_nodes)
     if options.out:
         make_folder(options.out)
-    loop = OwnLoop(num_nodes, max_steps, traits, identity, options.out, serves=is_asynchronous and node == 0)
+    record = options.out if transport.rank == 0 else None
+    loop = OwnLoop(num_nodes, max_steps, traits, identity, record, serves=is_asynchronous and node == 0)
     membership = membership_for(options, strategy, num_nodes, transport.rank, say)
     try:
         wrapped = StrategyOptimizer(adopted, optimizer, as_given, plan, membership, loop)
@@ -133,7 +141,7 @@ def _plan(options: Options) -> RunSettings:
     return dataclasses.replace(plan, outages=outages_of(options), schedule_extensions=extensions)
 
 
-def _check(model: nn.Module, optimizer: Optimizer, strategy: Strategy, is_sharded: bool) -> None:
+def _check(model: nn.Module, optimizer: Optimizer, is_sharded: bool) -> None:
     check_weights(model)
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
@@ -143,7 +151,7 @@ def _check(model: nn.Module, optimizer: Optimizer, strategy: Strategy, is_sharde
     if is_sharded:
         from farflung.training.sharded_adoption import check_sharded
 
-        check_sharded(model, optimizer, strategy)
+        check_sharded(model)
     require_plain_step(optimizer)
     wrapped_optimizers.require_model_is_free(model, optimizer)
     if not wrapped_optimizers.held_by(optimizer) <= set(map(id, model.parameters())):
@@ -159,16 +167,6 @@ def _join_torchrun(model: nn.Module, strategy: Strategy, plan: RunSettings, opti
         device = next(iter(trainable(model).values())).device
         transport.open(assign_device(device, options.backend, transport, launch).backend, device)
     return transport
-
-
-def _adopted(
-    model: nn.Module, optimizer: Optimizer, strategy: Strategy, transport: Transport, is_sharded: bool
-) -> AdoptedModel:
-    if not is_sharded:
-        return AdoptedModel(model, transport)
-    from farflung.training.sharded_adoption import ShardedModel  # FSDP takes a second to import.
-
-    return ShardedModel(model, transport, optimizer, strategy)
 
 
 def _is_sharded(model: nn.Module) -> bool:
