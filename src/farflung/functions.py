@@ -104,7 +104,8 @@ def report(*runs: Any, out: str | os.PathLike[str] | None = None, **options: Any
     known = [name for name, option in OPTIONS.items() if option.reporting]
     for name in options.keys() - known:
         raise BadInputError(f"report has no option {name}. {suggestion(name, known)}")
-    given, page = _listed(runs), None if out is None else page_path(checked("out", out, Path))
+    given = _listed(runs)
+    page = None if out is None else page_path(checked("out", out, Path))
     folders = [Path(each).expanduser() for each in given if isinstance(each, str | os.PathLike)]
     records = [*find_runs(folders), *(run for each in given for run in _records_in(each))]
     if not records:

@@ -69,7 +69,9 @@ def _replay(typed: dict[str, Any], started: float) -> bool | None:
 
 
 def _coordinator(typed: dict[str, Any], started: float) -> None:
-    bind, kinds, interrupts = typed.pop("bind"), annotations_of(Rules), Interrupts()
+    bind = typed.pop("bind")
+    kinds = annotations_of(Rules)
+    interrupts = Interrupts()
     rules = Rules(**{name: checked(f"--{name.replace('_', '-')}", value, kinds[name]) for name, value in typed.items()})
     with interrupts.caught():
         coordinate(
@@ -82,7 +84,8 @@ def _coordinator(typed: dict[str, Any], started: float) -> None:
 
 def _compare(typed: dict[str, Any], started: float) -> bool:
     variants, _ = make_variants(typed, "compare")
-    out, target = variants[0].options.out or _new_folder(), Target.of(vars(variants[0].options))
+    out = variants[0].options.out or _new_folder()
+    target = Target.of(vars(variants[0].options))
     comparison = compare(variants, out)
     print()
     _publish(comparison, out / REPORT)

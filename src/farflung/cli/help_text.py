@@ -60,6 +60,7 @@ def catalog_help(catalog: Catalog) -> str:
             for line in textwrap.wrap(part, width, break_on_hyphens=False)
         ]
         if len(name) >= 18:  # Too long for its column.
-            lines, name = [*lines, f"  {name}"], ""
+            lines = [*lines, f"  {name}"]
+            name = ""
         lines += [f"  {name if index == 0 else '':<18}{line}" for index, line in enumerate(text)]
     return "\n".join(lines)

@@ -59,7 +59,8 @@ def parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
         if name == arguments[0] != "recipes":
             flags = _add_arguments(command, name, arguments)
     namespace, rest = parser.parse_known_args(_with_data_joined(_with_values_joined(arguments)))
-    name, typed = vars(namespace).pop("command"), vars(namespace)
+    name = vars(namespace).pop("command")
+    typed = vars(namespace)
     # argparse takes only the first run of positional arguments.
     if (
         several := {"report": "runs", "compare": "strategies", "tune": "strategies", "plan": "strategies"}.get(name)
@@ -88,7 +89,8 @@ def _with_values_joined(arguments: Sequence[str]) -> list[str]:
 
 def _with_data_joined(arguments: Sequence[str]) -> list[str]:
     """`--data a --data b` and `--data a b`, which is what a shell makes of a glob, name several sources."""
-    words, sources = list[str](), dict[str, None]()
+    words = list[str]()
+    sources = dict[str, None]()
     for word in arguments:
         more = words[-1:] == [_SOURCES] and arguments[0] != "resume" and word.lower() not in STRATEGIES.entries
         more = more and os.path.exists(word)  # noqa: PTH110

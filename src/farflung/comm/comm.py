@@ -33,9 +33,11 @@ class Comm:
     def __init__(
         self, num_nodes: int, transport: Transport, threads: Threads, total_bytes: Callable[[int], int] = int
     ) -> None:
-        self.ledger, self._total_bytes = Ledger(num_nodes), total_bytes
+        self.ledger = Ledger(num_nodes)
+        self._total_bytes = total_bytes
         self.share_of_work = slice(transport.rank, None, transport.size)
-        self._transport, self._threads = transport, threads
+        self._transport = transport
+        self._threads = threads
         self._members: Sequence[int] | None = None
         self._of_everyone: list[range] | None = None
         self._hold(split_evenly(num_nodes, transport.size))
@@ -64,7 +66,8 @@ class Comm:
         return fewer
 
     def _narrow(self, members: Sequence[int], nodes: Sequence[int], held: list[range]) -> None:
-        self._members, stops = members, [bisect.bisect_left(nodes, ids.stop) for ids in held]
+        self._members = members
+        stops = [bisect.bisect_left(nodes, ids.stop) for ids in held]
         self._hold([range(start, stop) for start, stop in itertools.pairwise([0, *stops])])
 
     def assign(self, cohort: Sequence[int]) -> None:
@@ -111,7 +114,8 @@ class Comm:
         It costs the same with one node per process. With more, they are not summed before they travel.
         """
         self.ledger.record_collective(self._collective("ring", self._row_bytes(rows)))
-        rank, weight = self._transport.rank, self.start_divisor(weights)
+        rank = self._transport.rank
+        weight = self.start_divisor(weights)
         mean = rows.new_zeros(rows.shape[1])
         sums = dict(enumerate(mean.tensor_split(len(self._held))))
         ours = sums.pop(rank)
@@ -130,14 +134,17 @@ class Comm:
     def mean_within_(self, rows: Tensor, groups: Sequence[Sequence[int]]) -> None:
         """Replaces each row of [K, D] by the mean of its group. Costs a ring all-reduce inside each group."""
         self.ledger.record_collective(self._collective("ring", self._row_bytes(rows), groups))
-        rank, ours = self._transport.rank, []
+        rank = self._transport.rank
+        ours = []
         for group in groups:
             if local := [node - self.ids.start for node in group if node in self.ids]:
                 holders = sorted(set(map(self._holder, group)))
                 share = rows[local].sum(0).div_(len(group))
                 ours.append((local, share, dict(zip(holders, share.tensor_split(len(holders)), strict=True))))
         # Each holder sums one piece of its group's row, and then hands that piece to the others.
-        theirs, arriving, summed = defaultdict(list), defaultdict(list), defaultdict(list)
+        theirs = defaultdict(list)
+        arriving = defaultdict(list)
+        summed = defaultdict(list)
         for _, _, pieces in ours:
             for peer in pieces.keys() - {rank}:
                 theirs[peer].append(pieces[peer])
@@ -193,7 +200,8 @@ class Comm:
         Node j gets the next `shares[j]` columns of every row. Each process turns its nodes' columns from [N, b] into
         [b] with `reduce`, and sends those to all. The result is `then` of the whole [B].
         """
-        widths, held = [sum(shares[ids.start : ids.stop]) for ids in self._held], self._held
+        widths = [sum(shares[ids.start : ids.stop]) for ids in self._held]
+        held = self._held
         largest = self._total_bytes(max(shares) * rows.itemsize)  # It sets the time.
         sent = self._collective("gather", largest)
         sent = sent._replace(total=(self.num_nodes - 1) * self._row_bytes(rows))
@@ -201,7 +209,8 @@ class Comm:
         def work(transport: Transport) -> Value:
             if transport.size == 1:
                 return then(reduce(rows))
-            rank, result = transport.rank, rows.new_empty(rows.shape[1])
+            rank = transport.rank
+            result = rows.new_empty(rows.shape[1])
             received = rows.new_empty(held[-1].stop, widths[rank])
             outgoing = {peer: [part] for peer, part in enumerate(rows.split(widths, 1))}
             incoming = {peer: [received[ids.start : ids.stop]] for peer, ids in enumerate(held)}
@@ -226,13 +235,15 @@ class Comm:
         `messages` has a vector for each place in a group at which this process has a node, and the result
         has one for every place. Each vector costs G - 1 copies per group.
         """
-        size, example = len(lengths), next(iter(messages.values()))
+        size = len(lengths)
+        example = next(iter(messages.values()))
         groups = [range(start, start + size) for start in range(0, self.num_nodes, size)]
         sent = self._collective("gather", self._total_bytes(max(lengths) * example.itemsize), groups)
         total = len(groups) * (size - 1) * self._total_bytes(sum(lengths) * example.itemsize)
         self.ledger.record_collective(sent._replace(total=total))
         result = [messages[place] if place in messages else example.new_empty(n) for place, n in enumerate(lengths)]
-        outgoing, incoming = defaultdict(list), defaultdict(list)
+        outgoing = defaultdict(list)
+        incoming = defaultdict(list)
         for peer, ids in enumerate(self._held):
             for place in sorted({*range(size)} - {node % size for node in ids[:size]}):
                 sender = ids.start - ids.start % size + place
@@ -305,16 +316,20 @@ class Comm:
 
     def _fetch(self, rows: Tensor, graph: Graph) -> tuple[Tensor, Tensor]:
         """The rows of neighbours in other processes, each once, and where each edge's sender is in [rows; those]."""
-        payload, (edges, absent) = self._row_bytes(rows), graph.part_of or (graph.pattern, None)
+        payload = self._row_bytes(rows)
+        edges, absent = graph.part_of or (graph.pattern, None)
         if self._members is not None:
-            edges, absent = pack(self.run_ids(graph.senders.tolist()), self.run_ids(graph.receivers.tolist())), None
+            edges = pack(self.run_ids(graph.senders.tolist()), self.run_ids(graph.receivers.tolist()))
+            absent = None
         sent = Collective("exchange", payload, len(graph.senders) * payload, edges, absent=absent)
         self.ledger.record_collective(sent)
-        start, senders = self.ids.start, graph.into(self.ids).senders
+        start = self.ids.start
+        senders = graph.into(self.ids).senders
         local = (senders >= start) & (senders < self.ids.stop)
         wanted = senders[~local].unique()
         foreign = rows.new_empty(len(wanted), *rows.shape[1:])
-        incoming, outgoing = defaultdict(list), defaultdict(list)
+        incoming = defaultdict(list)
+        outgoing = defaultdict(list)
         for node, row in zip(wanted.tolist(), foreign, strict=True):
             incoming[self._holder(node)].append(row)
         if self._transport.size > 1:
@@ -359,7 +374,8 @@ def _weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
     if rows.is_cpu or not rows.numel():
         return torch.tensordot(weights, rows, dims=1)
     # No matrix product: cuBLAS refuses rows of over 2³¹ numbers, and may round float32 to fewer digits.
-    flat, width = rows.reshape(len(rows), -1), max(256, numbers_at_once(rows, 0) // len(rows))
+    flat = rows.reshape(len(rows), -1)
+    width = max(256, numbers_at_once(rows, 0) // len(rows))
     total = flat.new_empty(flat.shape[1])
     for columns, part in zip(flat.split(width, 1), total.split(width), strict=True):
         torch.sum(columns * weights[:, None], 0, out=part)

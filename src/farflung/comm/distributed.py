@@ -51,7 +51,8 @@ class DistributedTransport(Transport):
             interface: the network interface of this transport's gloo groups, unless GLOO_SOCKET_IFNAME names one.
         """
         self._interface = interface
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self._timeout = timeout
         self._ranks: Sequence[int] = range(self.size)
         self._wire_device = torch.device("cpu")
@@ -93,7 +94,9 @@ class DistributedTransport(Transport):
             channels = [self._new_group(backend, ranks) for backend in ("gloo", self.name, "gloo")]
             if self.rank in ranks:
                 part._control, part._data, part._background = channels
-                part.rank, part.size, part._ranks = ranks.index(self.rank), len(ranks), ranks
+                part.rank = ranks.index(self.rank)
+                part.size = len(ranks)
+                part._ranks = ranks
                 self._groups += channels
         part._greet()
         return part
@@ -170,7 +173,8 @@ class DistributedTransport(Transport):
     def in_background(self, work: Callable[[Transport], Value]) -> Pending[Value]:
         # Always over gloo, since two NCCL groups that two threads drive can block each other.
         channel = copy.copy(self)
-        channel._data, channel._wire_device = self._background, torch.device("cpu")
+        channel._data = self._background
+        channel._wire_device = torch.device("cpu")
         future = self._courier.submit(work, channel)
 
         def finish() -> Value:

@@ -152,7 +152,8 @@ class Ledger:
                 self.events[index] = sent._replace(ticket=None)
 
     def end_step(self) -> Events:
-        events, self.events = tuple(self.events), []
+        events = tuple(self.events)
+        self.events = []
         self.syncs += any(isinstance(event, Collective) for event in events)
         return events
 
@@ -174,7 +175,10 @@ class InFlight(Pending[Value]):
 
     def __init__(self, finish: Callable[[], Value], ledger: Ledger, step: int, ticket: int) -> None:
         super().__init__(finish)
-        self._ledger, self.step, self.ticket, self.awaited = ledger, step, ticket, False
+        self._ledger = ledger
+        self.step = step
+        self.ticket = ticket
+        self.awaited = False
 
     def wait(self) -> Value:
         if not self.awaited:

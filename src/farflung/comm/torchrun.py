@@ -44,14 +44,17 @@ def current_launch() -> Launch | None:
     """None unless torchrun, or a launcher that sets the same variables, started this process."""
     environment = os.environ
     if dist.is_available() and dist.is_initialized():
-        rank, size = dist.get_rank(), dist.get_world_size()
+        rank = dist.get_rank()
+        size = dist.get_world_size()
     elif {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= environment.keys():
-        rank, size = int(environment["RANK"]), int(environment["WORLD_SIZE"])
+        rank = int(environment["RANK"])
+        size = int(environment["WORLD_SIZE"])
     else:
         return None
     # The run id may be the same for every launch, but this path is not: .../<agent>/attempt_<n>/<rank>/error.json.
     agent = re.search(r"([^/]+)/attempt_\d+/", environment.get("TORCHELASTIC_ERROR_FILE", ""))
-    local_rank, local_size = int(environment.get("LOCAL_RANK", 0)), int(environment.get("LOCAL_WORLD_SIZE", 1))
+    local_rank = int(environment.get("LOCAL_RANK", 0))
+    local_size = int(environment.get("LOCAL_WORLD_SIZE", 1))
     attempt = f"{_ATTEMPT}-{os.getpid()}"  # Workers that are forked after this import inherit the same token.
     return Launch(rank, size, local_rank, local_size, agent[1] if agent else None, attempt)
 
@@ -109,7 +112,8 @@ def _fresh_prefix(store: dist.Store, launch: Launch, timeout: float) -> str:
     torchrun keeps its store across restarts, with the addresses of the dead workers still in it. So
     process 0 calls out a new word, and lets in those who repeat it.
     """
-    word, deadline = secrets.token_hex(8), time.monotonic() + timeout
+    word = secrets.token_hex(8)
+    deadline = time.monotonic() + timeout
 
     def read(key: str) -> str:
         return store.get(key).decode() if store.check([key]) else ""

@@ -96,7 +96,8 @@ def _expanded(key: str, path: str) -> str:
     """Replaces ${NAME}, $NAME and ${NAME:-default} from the environment, and $$ with $."""
 
     def replace(match: re.Match[str]) -> str:
-        name, default = match["braced"] or match["bare"], match["default"]
+        name = match["braced"] or match["bare"]
+        default = match["default"]
         value = (os.environ.get(name) or default) if name else "$"
         if value is None:
             raise BadInputError(f"{key} needs the environment variable {name}; set it, or write $$ for a dollar sign")

@@ -50,7 +50,10 @@ class Feed:
         batching: Batching,
         batcher: Batcher,
     ) -> None:
-        self._ids, self._num_nodes, self._batching, self._batcher = ids, num_nodes, batching, batcher
+        self._ids = ids
+        self._num_nodes = num_nodes
+        self._batching = batching
+        self._batcher = batcher
         self._common = sources if isinstance(sources, IterableStream) else None
         self._streams = [] if isinstance(sources, IterableStream) else list(map(self._stream, ids, sources))
         self._indexed = [stream for stream in self._streams if isinstance(stream, ShardStream)]
@@ -61,7 +64,8 @@ class Feed:
         self._ahead: Iterator[Parts] = iter(())
         self._ahead_of: dict[int, tuple[int, Iterator[Parts]]] = {}
         self._next_step = self._read = 0
-        self._read_by, self._everyone = [0] * len(ids), list[Any]()
+        self._read_by = [0] * len(ids)
+        self._everyone = list[Any]()
         self._remembered: dict[int, collections.deque[list[Any]]] = {}
         self._most_batches = 0
         self._most_nodes = 0
@@ -161,7 +165,8 @@ class Feed:
 
     def stretch(self, row: int, steps: Sequence[int]) -> tuple[Batches, list[int]]:
         """If the data `is_at_hand`: one node's batches with a row for each step, and how many samples each holds."""
-        stream, size = self._indexed[row], self._batching.micro_batch_size
+        stream = self._indexed[row]
+        size = self._batching.micro_batch_size
         indices = list(map(stream.indices, steps))
         if self._windows:
             return loaded(self._batcher.read_windows(self._windows, indices, size))[0], list(map(len, indices))
@@ -206,12 +211,14 @@ class Feed:
 
     def _rows(self, step: int) -> Sequence[int]:
         """Where the nodes that compute in this step are among those of this process."""
-        cohort, ids = self._batching.cohort, self._ids
+        cohort = self._batching.cohort
+        ids = self._ids
         return [node - ids.start for node in cohort(step) if node in ids] if cohort else range(len(ids))
 
     def close(self) -> None:
         """Ends the loader workers."""
-        self._ahead, self._ahead_of = iter(()), {}
+        self._ahead = iter(())
+        self._ahead_of = {}
         if self._batcher.pool:
             self._batcher.pool.close()
 
@@ -235,7 +242,8 @@ class Feed:
 
     def _request(self, row: int, step: int) -> tuple[BatchRequest, Any]:
         """What a node reads at this step, and from which data set."""
-        batching, stream = self._batching, self._indexed[row]
+        batching = self._batching
+        stream = self._indexed[row]
         key: tuple[int | str, ...] = (batching.seed, "data", self._ids[row], step)
         if batching.share:  # With one key, the devices would give different samples the same random changes.
             key += (batching.share.index,)
@@ -308,7 +316,8 @@ class PrefetchingFeed(Feed):
 
     def __init__(self, sources: Any, ids: range, num_nodes: int, batching: Batching, batcher: Batcher) -> None:
         super().__init__(sources, ids, num_nodes, batching, dataclasses.replace(batcher, device=CPU))
-        self._to_device, self._sent = batcher, dict[int, Future[tuple[Batches, int]]]()
+        self._to_device = batcher
+        self._sent = dict[int, Future[tuple[Batches, int]]]()
 
     def prefetch(self, step: int) -> None:
         self._sent[step] = sent = Future[tuple[Batches, int]]()

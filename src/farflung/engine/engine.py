@@ -42,17 +42,24 @@ class Engine:
     def __init__(
         self, nodes: Nodes, loss: Loss, threads: Threads, scaler: LossScaler | None, settings: EngineSettings
     ) -> None:
-        self.nodes, self._threads, self._scaler, self._settings = nodes, threads, scaler, settings
+        self.nodes = nodes
+        self._threads = threads
+        self._scaler = scaler
+        self._settings = settings
         self._pass = NodePass(
             nodes, loss, settings.seed, scaler, settings.is_labelled, settings.single_samples_are_rare
         )
-        self._shared_weights, self._counts = SharedWeightsGuard(nodes), CountCheck(nodes, loss)
-        self._convolutional, self._parallel = is_convolutional(nodes.modules[0]), threads.count > 1
+        self._shared_weights = SharedWeightsGuard(nodes)
+        self._counts = CountCheck(nodes, loss)
+        self._convolutional = is_convolutional(nodes.modules[0])
+        self._parallel = threads.count > 1
         self._can_pool_first = any(map(pools_late, nodes.modules[0].modules()))
         self._changes = [contextlib.ExitStack() for _ in nodes.modules]
-        self._made_changes, self._first_scales = (False, False), copy.deepcopy(scaler.scales) if scaler else []
+        self._made_changes = (False, False)
+        self._first_scales = copy.deepcopy(scaler.scales) if scaler else []
         last = "channels_last" in settings.paths and self._convolutional and not nodes.params.is_mps
-        self._is_pure, self._is_compiled = "traced" in settings.paths and is_pure(nodes.modules[0]), False
+        self._is_pure = "traced" in settings.paths and is_pure(nodes.modules[0])
+        self._is_compiled = False
         self._purity = [PurityGuard(module) for module in nodes.modules] if self._is_pure else []
         self._trace = Trace(self._pass, "", settings.compile)
         self._choose(Choices(bool(settings.paths), nodes.params.device.type, channels_last=last, traced=self._is_pure))
@@ -104,7 +111,8 @@ class Engine:
             self._scaler.scales[row] = dataclasses.replace(self._first_scales[row])
 
     def describe(self) -> dict[str, Any]:
-        paths, choices = self._paths_in_use(), self.choices
+        paths = self._paths_in_use()
+        choices = self.choices
         used = {path: path in paths for path in PATHS}
         return {"lanes": self._threads.count, **used, "draws": choices.draws, "fallbacks": choices.fallbacks}
 
@@ -120,12 +128,15 @@ class Engine:
             self.restore_choices(tree["engine"])
 
     def restore_choices(self, choices: dict[str, Any]) -> None:
-        saved, fast, device = Choices(**choices), self.choices.fast, self.choices.device
+        saved = Choices(**choices)
+        fast = self.choices.fast
+        device = self.choices.device
         if saved.watched and saved.device == device and (saved.fast or not fast):  # Otherwise it has other choices now.
             self._choose(saved if fast else Choices(fast, device, watched=True, draws=saved.draws))
 
     def _paths_in_use(self) -> list[str]:
-        choices, compile = self.choices, self._settings.compile
+        choices = self.choices
+        compile = self._settings.compile
         traced = choices.traced and self._is_pure
         by_hand = traced or not compile  # A compiled module is laid out by the compiler.
         possible = {
@@ -176,7 +187,9 @@ class Engine:
 
     def _attempt(self, batches: Batches, step: int) -> Score | None:
         """The step's scores, or None if it was rolled back and must run again under new choices."""
-        choices, nodes, rows = self.choices, self.nodes, self.nodes.rows
+        choices = self.choices
+        nodes = self.nodes
+        rows = self.nodes.rows
         shared = self._shared_state() if choices.fast and self._is_checked_at(step) else None
         check = self._check(batches, step, shared) if shared and self._paths_in_use() else None
         if self.choices is not choices:
@@ -189,7 +202,8 @@ class Engine:
             and choices.draws == "never"
             and not isinstance(self._executor, LoopExecutor | TracedExecutor)
         )
-        generators, problem = GlobalState(nodes.params.device) if unseeded else None, None
+        generators = GlobalState(nodes.params.device) if unseeded else None
+        problem = None
         for backup in self._pass.backups:
             backup.forget()
         probe = None if choices.watched else Probe(nodes, measure="batched" in self._settings.paths)
@@ -233,7 +247,9 @@ class Engine:
             self.choices = self.choices if self.choices.checked else dataclasses.replace(self.choices, checked=True)
             return
         probe.finish()
-        choices, parts, nodes = self.choices, batches.parts(self.nodes.rows[0]), self.nodes
+        choices = self.choices
+        parts = batches.parts(self.nodes.rows[0])
+        nodes = self.nodes
         batched = (
             "batched" in self._settings.paths
             and not choices.fallbacks
@@ -261,7 +277,9 @@ class Engine:
 
     def _check(self, batches: Batches, step: int, shared: Snapshot) -> Check:
         """Runs a few nodes in the plain loop, and leaves no trace of that. State that they change ends fast paths."""
-        changed_shared, changed_own, rows = list[str](), list[str](), checked_rows(self.nodes.rows, step)
+        changed_shared = list[str]()
+        changed_own = list[str]()
+        rows = checked_rows(self.nodes.rows, step)
         for row in rows:
             self._changes[row].close()
         own = {row: beside_buffers(self.nodes.modules[row]) for row in rows}

@@ -88,7 +88,11 @@ class NodePass:
         is_labelled: Callable[[], bool] = bool,
         single_samples_are_rare: bool = False,
     ) -> None:
-        self.nodes, self.loss, self._seed, self.scaler, self._is_labelled = nodes, loss, seed, scaler, is_labelled
+        self.nodes = nodes
+        self.loss = loss
+        self._seed = seed
+        self.scaler = scaler
+        self._is_labelled = is_labelled
         self.backups = [ModuleBackup(module) for module in nodes.modules]
         self._guards = [ParameterGuard(module) for module in nodes.modules]
         self._turn = threading.Lock()
@@ -110,7 +114,8 @@ class NodePass:
 
     def __call__(self, row: int, batches: Batches, step: int, seeded: bool, probe: Probe | None = None) -> Score:
         """Threads share the random generators, so `seeded` nodes take turns in the forward pass."""
-        nodes, module = self.nodes, self.nodes.modules[row]
+        nodes = self.nodes
+        module = self.nodes.modules[row]
         step = nodes.due[row] if nodes.due else step
         scale = self.scaler.scales[row].value if self.scaler else None
         with phase("data"):
@@ -150,7 +155,8 @@ class LoopExecutor(Executor):
     """One node after another, each on all cores. It is the reference for the others."""
 
     def __init__(self, node_pass: NodePass, threads: Threads) -> None:
-        self._pass, self._threads = node_pass, threads
+        self._pass = node_pass
+        self._threads = threads
 
     def run(self, rows: Sequence[int], batches: Batches, step: int) -> Score:
         with self._threads.all_cores():
@@ -161,7 +167,9 @@ class ThreadedExecutor(Executor):
     """A node on each thread."""
 
     def __init__(self, node_pass: NodePass, threads: Threads, seeded: bool) -> None:
-        self._pass, self._threads, self._seeded = node_pass, threads, seeded
+        self._pass = node_pass
+        self._threads = threads
+        self._seeded = seeded
 
     def run(self, rows: Sequence[int], batches: Batches, step: int) -> Score:
         return joined(self._threads.map(lambda row: self._pass(row, batches, step, self._seeded), rows))

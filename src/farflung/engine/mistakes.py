@@ -36,7 +36,8 @@ def explained(nodes: Nodes, batches: Batches, step: int) -> Iterator[None]:
     except FarflungError:
         raise
     except Exception as error:
-        said, model = first_line(error), type(nodes.modules[0]).__name__
+        said = first_line(error)
+        model = type(nodes.modules[0]).__name__
         if "more than 1 value per channel" in said:
             raise BadInputError(
                 f"BatchNorm got a single value per channel at step {step}, from a batch of one sample. "
@@ -75,7 +76,9 @@ class CountCheck:
     """A count that is no whole number is a sum of weights, or a metric given by mistake. Only a count doubles."""
 
     def __init__(self, nodes: Nodes, loss: Loss) -> None:
-        self._nodes, self._loss, self._passed = nodes, loss, False
+        self._nodes = nodes
+        self._loss = loss
+        self._passed = False
 
     def check(self, scores: Score, batches: Batches) -> None:
         if self._passed or type(scores) is SafeScore:
@@ -93,7 +96,8 @@ class CountCheck:
         """`in_doubt` is the answer for a batch that cannot be doubled."""
         if self._nodes.placement.inside.size > 1:  # Every pass of a sharded node is a collective.
             return True
-        model, state = replicate(self._nodes.modules[row]), Snapshot([("the loss", self._loss)], enter_code=True)
+        model = replicate(self._nodes.modules[row])
+        state = Snapshot([("the loss", self._loss)], enter_code=True)
         (batch, samples), *_ = batches.parts(row)
         twice = map_batch(lambda tensor: torch.cat([tensor, tensor]) if tensor.ndim else tensor, batch)
         try:
@@ -108,7 +112,8 @@ class CountCheck:
 
 def keep_scores(nodes: Nodes, scores: Score, step: int, are_positive: bool) -> None:
     """Unless the counts `are_positive` for certain, the host waits for them."""
-    wide, rows = nodes.counts.dtype, nodes.rows
+    wide = nodes.counts.dtype
+    rows = nodes.rows
     index = None if len(rows) == len(nodes) else torch.tensor(rows).to(nodes.counts.device, non_blocking=True)
 
     def placed(values: Tensor, others: Tensor) -> Tensor:

@@ -27,15 +27,17 @@ class Probe:
     """
 
     def __init__(self, nodes: Nodes, measure: bool) -> None:
-        self._nodes, self._model, self._device = nodes, nodes.modules[nodes.rows[0]], nodes.params.device
-        self._attributes, self._state = (
-            self._numbers(),
-            beside_buffers(self._model),
-        )
+        self._nodes = nodes
+        self._model = nodes.modules[nodes.rows[0]]
+        self._device = nodes.params.device
+        self._attributes = self._numbers()
+        self._state = beside_buffers(self._model)
         self._buffer_names = {name for name, _ in self._model.named_buffers()}
         self._draws = self._busy_in_backward = False
         self._measured = [module for module in self._model.modules() if measure and isinstance(module, nn.Conv2d)]
-        self.largest_feature_map, self.pass_bytes, self._weighs = 0, 0, measure and not nodes.params.is_cpu
+        self.largest_feature_map = 0
+        self.pass_bytes = 0
+        self._weighs = measure and not nodes.params.is_cpu
 
     @property
     def draws(self) -> Draws:

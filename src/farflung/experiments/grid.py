@@ -120,7 +120,8 @@ class _Labels:
 def changed_fields(strategy: str | Strategy) -> dict[str, Any]:
     if not isinstance(strategy, Strategy):
         return {}
-    fields, usual = {field.name: getattr(strategy, field.name) for field in dataclasses.fields(strategy)}, None
+    fields = {field.name: getattr(strategy, field.name) for field in dataclasses.fields(strategy)}
+    usual = None
     with contextlib.suppress(TypeError):  # It may have options without a default.
         usual = type(strategy)()
     unset = {key for key, default in default_options(strategy).items() if default is None and fields[key] is None}
@@ -179,7 +180,8 @@ def make_variants(typed: dict[str, Any], command: str) -> tuple[list[Variant], d
 
 def _entries(asked: _Request, stored: _Request, command: str) -> list[dict[str, Any]]:
     """A strategy that is typed keeps the options that the recipe's entries of that name give it, but for typed ones."""
-    entries, given = [], asked.given
+    entries = []
+    given = asked.given
     recipes = [{key: value for key, value in entry.items() if key not in given} for entry in stored.entries]
     for entry in [*asked.entries, *_lone_entry(asked)]:
         name = STRATEGIES.find(entry["strategy"])[0]
@@ -268,7 +270,8 @@ def _entry(entry: Any) -> dict[str, Any]:
 
 
 def _applies(key: str, strategy: str) -> bool:
-    kind, (root, _, option) = STRATEGIES.find(strategy)[1], key.partition(".")
+    kind = STRATEGIES.find(strategy)[1]
+    root, _, option = key.partition(".")
     if root == "strategy" and option:
         return option.split(".")[0] in STRATEGIES.parameters(kind)
     return root not in OPTIONS or not any(need.fails(strategy_traits(strategy)) for need in OPTIONS[root].needs)

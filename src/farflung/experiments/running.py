@@ -73,7 +73,8 @@ def run_all(
     layouts = [choose_layout(variant.options, None) for variant in variants]
     left = [index for index in range(len(variants)) if index not in done]
     sharing = [index for index, each in enumerate(variants) if shares_the_machine(each.options, layouts[index])]
-    small, alone = [index for index in left if index in sharing], functools.partial(_run, out, None)
+    small = [index for index in left if index in sharing]
+    alone = functools.partial(_run, out, None)
     for position, result in side_by_side(alone, [variants[index] for index in small], len(sharing) - len(small)):
         yield small[position], result
     with contextlib.ExitStack() as exits:
@@ -100,7 +101,8 @@ def _text(value: Any) -> str:
         return str(describe_strategy(value))
     if not isinstance(value, types.FunctionType):
         return str(value).lower() if isinstance(value, bool) else str(describe(value))
-    code, outside = value.__code__, inspect.getclosurevars(value)
+    code = value.__code__
+    outside = inspect.getclosurevars(value)
     used = *code.co_consts, *outside.nonlocals.values(), *outside.globals.values(), *(value.__defaults__ or ())
     constants = [each for each in used if type(each) in (bool, int, float, str)]
     return f"{describe(value)} of code {zlib.crc32(repr((code.co_names, constants)).encode() + code.co_code):08x}"
@@ -150,7 +152,9 @@ def finished_before(variant: Variant, folder: Path) -> RunRecord | None:
 
 
 def _run(out: Path | None, workers: Workers | None, variant: Variant, shown: bool) -> tuple[RunRecord, str]:
-    name, began, folder = variant.folder_name, time.time(), out and out / variant.folder_name
+    name = variant.folder_name
+    began = time.time()
+    folder = out and out / variant.folder_name
     options = for_its_folder(variant, folder)
     if folder and options.resume and (folder / CONFIG).is_file():
         options = options_from(filled_from(flatten(vars(options)), lasting_options(folder), folder))
@@ -170,7 +174,8 @@ def _run(out: Path | None, workers: Workers | None, variant: Variant, shown: boo
         raise BadInputError(f"{name}: {error}") from None
     _record_request(variant, folder)
     run = read_run(folder, name) if folder else run_in_memory(finished, None, name)
-    accuracy, loss = None if run.is_text else run.latest("val_accuracy"), run.latest("val_loss")
+    accuracy = None if run.is_text else run.latest("val_accuracy")
+    loss = run.latest("val_loss")
     score = f"accuracy {accuracy:.1%}" if accuracy is not None else "done" if loss is None else f"loss {loss:.4g}"
     return run, f"{score} in {time.time() - began:,.0f} s"
 

@@ -43,7 +43,8 @@ def side_by_side(
     This process takes items too, so a few quick calls never wait for the others to start. After a call has failed, it
     and the rest are made here, one after another: it may have lacked memory, and otherwise it raises its own error.
     """
-    left, problem = dict(enumerate(items)), None
+    left = dict(enumerate(items))
+    problem = None
     if items and (count := min(len(items) + done_before, torch.get_num_threads())) > 1:
         try:
             if has_global_hooks():
@@ -71,9 +72,13 @@ class _Pool(Generic[Item]):
     """This process and `count - 1` others. A thread serves each of those, since this one is busy with its own calls."""
 
     def __init__(self, function: Callable[[Item, bool], Any], items: Sequence[Item], count: int) -> None:
-        self._function, self._items, self._count = function, items, count
+        self._function = function
+        self._items = items
+        self._count = count
         self._cores = torch.get_num_threads() // count
-        self._waiting, self._taken, self._lock = collections.deque(range(len(items))), 0, threading.Lock()
+        self._waiting = collections.deque(range(len(items)))
+        self._taken = 0
+        self._lock = threading.Lock()
         self._answers = queue.SimpleQueue[_Answer]()
         self._children: list[Child] = []
 
@@ -89,13 +94,16 @@ class _Pool(Generic[Item]):
                 exits.callback(thread.join)
                 exits.callback(child.process.kill)
             del payload
-            interrupts, interrupted, answered = Interrupts(), None, 0
+            interrupts = Interrupts()
+            interrupted = None
+            answered = 0
             while self._waiting or answered < self._taken:
                 if self._answers.empty() and (position := self._take()) is not None:
                     with operation_threads(self._cores), memory_shared_by(self._count):
                         self._keep(_call(self._function, self._items, position, True))
                 with interrupts.caught(self._stop):
-                    answer, answered = self._answers.get(), answered + 1
+                    answer = self._answers.get()
+                    answered = answered + 1
                 for message, category in answer.warnings:
                     warnings.warn(message, category, stacklevel=3)
                 interrupted = interrupted or answer.interrupted

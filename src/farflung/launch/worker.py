@@ -23,7 +23,8 @@ class _Parent(Observer):
     """The leader forwards the run's reports. The callback runs in the parent, which asks for weights as it needs."""
 
     def __init__(self, connection: Connection, leads: bool, wants_steps: bool) -> None:
-        self._connection, self.wants_steps = connection, wants_steps
+        self._connection = connection
+        self.wants_steps = wants_steps
         for report in ("started", "logged", "warn", "info") if leads else ():
             setattr(self, report, functools.partial(send, connection, report))
 

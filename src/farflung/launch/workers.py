@@ -66,7 +66,8 @@ class Workers:
             self._start()
         self._held = list(map(job.layout.nodes_of, range(self.count)))
         self._scratch = job.scratch
-        self._training, self._saves = False, job.options.out is not None
+        self._training = False
+        self._saves = job.options.out is not None
         self._failure: BaseException | None = None
         try:
             with Interrupts().caught(self._pass_on_interrupt):

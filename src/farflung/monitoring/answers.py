@@ -19,7 +19,8 @@ class ClassLosses(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.found, self.calls = {IGNORED_LABEL}, list[tuple[Tensor, Tensor]]()
+        self.found = {IGNORED_LABEL}
+        self.calls = list[tuple[Tensor, Tensor]]()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _CLASS_LOSSES:
@@ -56,7 +57,8 @@ def right_answers(logits: Tensor, labels: Tensor, ignored: set[int], count: floa
     `count` is the loss's own. If that shows that it skips labels, or some are no class, which ones count is not known.
     """
     kept = _kept(labels, ignored)
-    judged, strange = int(kept.sum()), bool((((labels < 0) | (labels >= logits.shape[1])) & kept).any())
+    judged = int(kept.sum())
+    strange = bool((((labels < 0) | (labels >= logits.shape[1])) & kept).any())
     if strange or (count < judged and count % 1 == 0):
         return math.nan, math.nan, judged
     top5 = (logits.topk(min(5, logits.shape[1]), dim=1).indices == labels[:, None]).any(1)

@@ -12,7 +12,9 @@ from farflung.nodes.nodes import Nodes
 
 class Diagnostics:
     def __init__(self, nodes: Nodes, comm: Comm, per_layer: bool) -> None:
-        self._nodes, self._comm, self._per_layer = nodes, comm, per_layer
+        self._nodes = nodes
+        self._comm = comm
+        self._per_layer = per_layer
         self._grad_squares = self._of_each(()).repeat(len(nodes), 1)
 
     def look_at_gradients(self) -> None:
@@ -24,10 +26,12 @@ class Diagnostics:
 
     def measure(self) -> dict[str, Any]:
         """Norms are means over the nodes, and the distance is the root mean square of ‖θ_i - mean(θ)‖."""
-        nodes, comm = self._nodes, self._comm
+        nodes = self._nodes
+        comm = self._comm
         rows = [nodes.weights(row) for row in range(len(nodes))]
         mean = rows[0] if nodes.identical else comm.exact_mean(nodes.params)
-        apart, weights = self._of_each(row - mean for row in rows), self._of_each(rows)
+        apart = self._of_each(row - mean for row in rows)
+        weights = self._of_each(rows)
         sums = torch.stack([apart.sum(0), self._grad_squares.sqrt().sum(0), weights.sqrt().sum(0)])
         means = sums.new_tensor(comm.start_total(sums.flatten().tolist(), "evaluation").wait()).view_as(sums)
         means /= comm.num_nodes

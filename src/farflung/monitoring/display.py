@@ -41,7 +41,9 @@ class Display(Observer):
             raise BadInputError("callback must take one argument, a StepInfo. Write callback=lambda info: ...")
         self.settings: dict[str, Any] = {}
         self.rows: list[dict[str, Any]] = []
-        self._callback, self.wants_steps, self._brief = options.callback, options.callback is not None, brief
+        self._callback = options.callback
+        self.wants_steps = options.callback is not None
+        self._brief = brief
         self._watch = watch
         self._has_folder = options.out is not None
         self._leads = launch is None or launch.local_rank == 0
@@ -57,9 +59,11 @@ class Display(Observer):
         if self._loggers:
             self._loggers.start(settings, done)
         self.settings = flatten_settings(settings)
-        self._steps, self._first_step = settings["max_steps"], done
+        self._steps = settings["max_steps"]
+        self._first_step = done
         self._began = self._printed = time.monotonic()
-        model, nodes = (settings["model"], settings["num_nodes"])
+        model = settings["model"]
+        nodes = settings["num_nodes"]
         self.info(
             f"Training {model['name'] if isinstance(model, dict) else 'a model'} ({parameters:,} parameters) "
             f"with {settings['strategy']['name']} on {nodes:,} node{'s' * (nodes > 1)}"
@@ -81,7 +85,9 @@ class Display(Observer):
         if row["step"] == 0:
             self.info(f"Before training: {_scores(row, 'val')}")
             return
-        first, now, evaluated = not self._latest, time.monotonic(), "val_loss" in row
+        first = not self._latest
+        now = time.monotonic()
+        evaluated = "val_loss" in row
         self._latest |= row
         pause = 0.2 if self._live else _SECONDS_BETWEEN_LINES * (6 if self._brief else 1)
         notable = (first or evaluated or row["step"] == self._steps) and not self._brief

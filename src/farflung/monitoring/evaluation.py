@@ -155,7 +155,9 @@ class Evaluator:
 
     def _nodes_sums(self, sums: Callable[[], _Sums], chosen: list[int]) -> list[_Sums]:
         def ours() -> list[float]:
-            ids, latest, numbers = self.comm.ids, None, list[float]()
+            ids = self.comm.ids
+            latest = None
+            numbers = list[float]()
             for node in chosen:
                 # Right after a sync all nodes hold the same model, and one pass serves them all.
                 if node in ids and (self.consensus.load_node(node - ids.start) or latest is None):
@@ -164,7 +166,8 @@ class Evaluator:
             return numbers
 
         with self.consensus.evaluating():
-            totals, width = self.comm.start_total(self._world.on_all_ranks(ours), "evaluation").wait(), len(_Sums())
+            totals = self.comm.start_total(self._world.on_all_ranks(ours), "evaluation").wait()
+            width = len(_Sums())
         return [_Sums(*totals[start : start + width]) for start in range(0, len(totals), width)]
 
     def _sums_in_channels_last(self, data: HeldOut, share: slice) -> _Sums:
@@ -194,7 +197,9 @@ class Evaluator:
 
     def _own_sums(self, data: HeldOut, share: slice, most_batches: int | None) -> _Sums:
         """Also leaves the means of the loss's own metrics in `_means`."""
-        outputs, parts, self._means = list[Any](), [], Means()
+        outputs = list[Any]()
+        parts = []
+        self._means = Means()
         with torch.no_grad(), self._model.register_forward_hook(lambda *call: outputs.append(call[-1])):
             for batch, samples in itertools.islice(data.batches(self._batch_size, self._batcher, share), most_batches):
                 watch = ClassLosses()
@@ -207,7 +212,8 @@ class Evaluator:
         return _Sums.of(parts)
 
     def _batch_sums(self, result: Score, outputs: list[Any], batch: Any, watch: ClassLosses) -> _Sums:
-        count, shifted = result.labels.item(), shifts_labels(self._model)
+        count = result.labels.item()
+        shifted = shifts_labels(self._model)
         sums = _Sums(result.loss.item() * count if count else 0, count)
         if shifted and not self._users_loss:
             sums = sums._replace(token_loss=sums.loss, tokens=count)

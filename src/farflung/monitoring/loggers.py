@@ -26,7 +26,8 @@ class Loggers:
         self._wandb = import_extra("wandb", "wandb", "The option wandb") if logs else None
 
     def start(self, settings: dict[str, Any], done: int) -> None:
-        name, flat = self._options.run_name or name_run(settings), flatten_settings(settings)
+        name = self._options.run_name or name_run(settings)
+        flat = flatten_settings(settings)
         if self._options.tensorboard and self._options.out:
             self._start_tensorboard(name, flat, done)
         if self._wandb:
@@ -57,7 +58,8 @@ class Loggers:
         self._writers.append(write)
 
     def _start_wandb(self, wandb: Any, name: str, settings: dict[str, Any]) -> None:
-        options, identity = self._options, secrets.token_hex(6)
+        options = self._options
+        identity = secrets.token_hex(6)
         if options.out:  # A resumed run goes on under the same id.
             record = options.out / ".wandb-id"
             identity = record.read_text() if record.exists() else identity
@@ -83,7 +85,8 @@ class Loggers:
 
 def name_run(settings: Mapping[str, Any]) -> str:
     """Such as `diloco-h50-lenet5-n8-b32-lr0.003-seed0`."""
-    strategy, model = settings["strategy"], settings["model"]
+    strategy = settings["strategy"]
+    model = settings["model"]
     parts = [
         strategy["name"],
         *(f"{key}{strategy[key]}" for key in ("h", "p") if key in strategy),

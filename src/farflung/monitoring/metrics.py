@@ -51,19 +51,28 @@ class MetricsLog:
         tokens_of_all_hosts: Callable[[], int | None],
     ) -> None:
         self._tokens_of_all_hosts = tokens_of_all_hosts
-        self.lowest_loss, self.highest_accuracy = math.inf, 0.0
-        self._options, self._share, self._alone = options, world.transport.share, world.transport.size == 1
-        self.timing, self._ledger = Timing(), ledger
+        self.lowest_loss = math.inf
+        self.highest_accuracy = 0.0
+        self._options = options
+        self._share = world.transport.share
+        self._alone = world.transport.size == 1
+        self.timing = Timing()
+        self._ledger = ledger
         self.latest: dict[str, Any] = {}
         self.evaluation: dict[str, Any] = {}
         self.best: dict[str, Any] = {}
-        self._nodes, self._comm, self._each_node, self._write = nodes, comm, options.log_nodes, write
+        self._nodes = nodes
+        self._comm = comm
+        self._each_node = options.log_nodes
+        self._write = write
         self._waiting: list[tuple[dict[str, Any], float, Means, Sequence[int], Pending[list[float]]]] = []
         self._steps_here = self._samples = 0
         self._window_seconds = 0.0
         # Sums of loss, labels, right answers and tokens: this process's that are not yet shared, and all processes'.
         self._step, self._unshared, self._window, self._lifetime = np.zeros((4, 4))
-        self._unshared_means, self._common_means, self._window_means = Means(), Means(), Means()
+        self._unshared_means = Means()
+        self._common_means = Means()
+        self._window_means = Means()
 
     @property
     def is_steady(self) -> bool:
@@ -159,7 +168,9 @@ class MetricsLog:
         labels_are_tokens = self._options.loss is None and shifts_labels(self._nodes.modules[0])
         saved = completed_journal(saved, labels_are_tokens)
         self.timing = Timing(**saved["timing"])
-        self.latest, self.evaluation, self.best = saved["latest"], saved["evaluation"], saved["best"]
+        self.latest = saved["latest"]
+        self.evaluation = saved["evaluation"]
+        self.best = saved["best"]
         self._window_means = Means(saved["means"])
         self._note_records(saved["records"])
         self._window = np.array(saved["window"])
@@ -169,8 +180,10 @@ class MetricsLog:
         """Starts a row. It is written when the next one starts, so that logging is no barrier between hosts."""
         self.follow_tokens()
         self._flush()
-        self._window_means, self._common_means = self._window_means.merge([self._common_means]), Means()
-        comm, nodes = self._comm, self._nodes
+        self._window_means = self._window_means.merge([self._common_means])
+        self._common_means = Means()
+        comm = self._comm
+        nodes = self._nodes
         row = {
             "step": step,
             "loss": None,
@@ -189,7 +202,10 @@ class MetricsLog:
             sums += by_node.flatten().tolist()
         ids = comm.run_ids(range(comm.num_nodes))
         self._waiting.append((row, self._window_seconds, self._unshared_means, ids, comm.start_total(sums)))
-        self._samples, self._window_seconds, self._unshared, self._unshared_means = 0, 0.0, np.zeros(4), Means()
+        self._samples = 0
+        self._window_seconds = 0.0
+        self._unshared = np.zeros(4)
+        self._unshared_means = Means()
         if extra or self._alone:
             self._flush()
 
@@ -199,15 +215,19 @@ class MetricsLog:
         self._flush()
         self._window += self._comm.start_total(self._unshared.tolist(), "checkpoint").wait()
         self._window_means.merge([self._common_means, *self._share(self._unshared_means)])
-        self._unshared, self._unshared_means, self._common_means = np.zeros(4), Means(), Means()
+        self._unshared = np.zeros(4)
+        self._unshared_means = Means()
+        self._common_means = Means()
 
     def _flush(self) -> None:
         self._nodes.readback.flush()
         while self._waiting:
             row, seconds, means, ids, pending = self._waiting.pop(0)
             (samples, any_means), step, unshared, by_node = np.split(np.array(pending.wait()), [2, 6, 10])
-            means, self._window_means = self._window_means.merge(self._share(means) if any_means else ()), Means()
-            window, self._window = self._window + unshared, np.zeros(4)
+            means = self._window_means.merge(self._share(means) if any_means else ())
+            self._window_means = Means()
+            window = self._window + unshared
+            self._window = np.zeros(4)
             self._lifetime += window
             if row["step"]:
                 row |= {

@@ -14,7 +14,8 @@ from farflung.runfolder.files import replacing
 from farflung.runfolder.folder import RunFolder
 
 Profiler = contextlib.AbstractContextManager[None]
-_SKIPPED_STEPS, _TRACED_STEPS = 2, 5
+_SKIPPED_STEPS = 2
+_TRACED_STEPS = 5
 
 
 def profiler_for(folder: RunFolder, world: World) -> Profiler:

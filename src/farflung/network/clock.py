@@ -146,7 +146,8 @@ def least_bandwidth(
 
 
 def _least(suffices: Callable[[float], bool]) -> float:
-    low, high = 1e-6, 1e24
+    low = 1e-6
+    high = 1e24
     while high > 1.0001 * low:
         middle = math.sqrt(low * high)
         low, high = (low, middle) if suffices(middle) else (middle, high)

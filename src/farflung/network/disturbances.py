@@ -12,7 +12,8 @@ _STEPS_PER_DRAW = 64
 
 class Disturbances:
     def __init__(self, network: Network, seed: int) -> None:
-        self._network, self._seed = network, seed
+        self._network = network
+        self._seed = seed
         self._drawn: dict[int, tuple[int, list[float]]] = {}
 
     def jitter(self, node: int, step: int) -> float:

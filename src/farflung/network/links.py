@@ -85,7 +85,8 @@ class Network:
 
     def links_to_server(self) -> tuple[Floats, Floats, Floats]:
         """[N] each: a node's own rate up, its rate down, and the round trip."""
-        sites, server = self.sites, self.server_site
+        sites = self.sites
+        server = self.server_site
         return self.up[sites, server], self.down[server, sites], self.latency[sites, server]
 
     def sample(self, count: int) -> "Network":
@@ -108,7 +109,8 @@ class Network:
 
     def _server(self, sent: Collective) -> Cost:
         """The uploads, and then the replies. The server's own link is a limit only if it was given."""
-        clients, reply = slice(None) if (members := sent.members()) is None else members[0], sent.reply or 0
+        clients = slice(None) if (members := sent.members()) is None else members[0]
+        reply = sent.reply or 0
         up, down, latency = (each[clients] for each in self.links_to_server())
         share = (self.server_bandwidth or np.inf) / len(up)
         transfer = sent.payload / min(up.min(), share) + reply / min(down.min(), share)
@@ -117,7 +119,8 @@ class Network:
     def _ring(self, members: Ids, groups: Ids) -> Cost:
         """Each of n pieces makes 2(n - 1) hops, from one member to the next in the order of their ids."""
         order = np.lexsort((members, groups))
-        sites, (_, starts, sizes) = self.sites[members[order]], np.unique(groups[order], True, False, True)
+        sites = self.sites[members[order]]
+        _, starts, sizes = np.unique(groups[order], True, False, True)
         following = np.roll(sites, -1)
         following[starts + sizes - 1] = sites[starts]
         slowest = np.minimum.reduceat(np.minimum(self.up, self.down)[sites, following], starts)
@@ -137,7 +140,8 @@ class Network:
 
     def _exchange(self, senders: Ids, receivers: Ids) -> Cost:
         links = self.sites[senders], self.sites[receivers]
-        sending, receiving = np.bincount(senders, 1 / self.up[links]), np.bincount(receivers, 1 / self.down[links])
+        sending = np.bincount(senders, 1 / self.up[links])
+        receiving = np.bincount(receivers, 1 / self.down[links])
         copies = max(np.bincount(senders).max(), np.bincount(receivers).max())
         return Cost(max(sending.max(), receiving.max()), self.latency[links].max(), copies)
 

@@ -66,7 +66,9 @@ class Tally:
     def __init__(self, num_nodes: int, fragments: int) -> None:
         self.states: list[State] = ["away"] * num_nodes
         self.changes: list[tuple[int, State, float]] = []
-        self.of_node, self.computed, self.lost = [0] * num_nodes, 0, 0.0
+        self.of_node = [0] * num_nodes
+        self.computed = 0
+        self.lost = 0.0
         self.delivered = [[0] * fragments for _ in range(num_nodes)]
         self.received = self.sent = 0
 
@@ -92,5 +94,7 @@ class Tally:
     def moment(self, step: int, now: int) -> Moment:
         times = (each / NANOSECONDS for each in (now, self.computed, self.lost))
         moment = Moment(step, next(times), next(times), next(times), max(self.received, self.sent), self.changes)
-        self.changes, self.received, self.sent = [], 0, 0
+        self.changes = []
+        self.received = 0
+        self.sent = 0
         return moment

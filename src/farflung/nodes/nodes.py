@@ -59,7 +59,9 @@ class Nodes:
         self.due: Mapping[int, int] | None = None
         self.layout = FlatLayout(model, names)
         start = self.layout.flatten(list(self.layout.parameters_of(model).values())).to(self.layout.row_dtype)
-        size, self.compiled, aligned = self.layout.size, compiled, compiled and not start.is_cpu
+        size = self.layout.size
+        self.compiled = compiled
+        aligned = compiled and not start.is_cpu
         self.params = start.new_empty(1 if identical else len(ids), size + aligned * (-size % _ALIGNMENT))
         self.params = self.params[:, :size] if aligned else self.params
         self.params.copy_(start)
@@ -92,7 +94,9 @@ class Nodes:
     def assign(self, ids: Sequence[int]) -> None:
         """Gives the first rows to these nodes, of which there may be none. Further `modules` stand idle."""
         self.ids, (params, grads, has_grad) = ids, self._rows
-        self.params, self.grads, self.has_grad = params[: len(ids)], grads[: len(ids)], has_grad[: len(ids)]
+        self.params = params[: len(ids)]
+        self.grads = grads[: len(ids)]
+        self.has_grad = has_grad[: len(ids)]
         self._clear_scores()
 
     def only(self, rows: list[int]) -> "Nodes":
@@ -166,7 +170,8 @@ class Nodes:
         finally:
             self.round_narrow()
             for _, parameter, rounded, _ in narrow:
-                parameter.grad, parameter.data = None, rounded
+                parameter.grad = None
+                parameter.data = rounded
 
     def require_finite(self, step: int) -> None:
         self.readback.flush()

@@ -39,9 +39,11 @@ class NodeOptimizers:
     """
 
     def __init__(self, make: MakeOptimizer, nodes: Nodes, grads: Tensor, threads: Threads, seed: int) -> None:
-        layout, params = nodes.layout, nodes.params
+        layout = nodes.layout
+        params = nodes.params
         self._nodes = nodes
-        self._threads, self._names = threads, layout.names
+        self._threads = threads
+        self._names = layout.names
         self._grad_views = [layout.views(row) for row in grads]
         self._tensors = [list(map(_twin, nodes.parameters[r], layout.views(row))) for r, row in enumerate(params)]
         self._had_grad = np.zeros((len(params), len(layout.names)), dtype=bool)
@@ -87,7 +89,8 @@ class NodeOptimizers:
         has_grad = has_grad & self._is_held
         if len(rows := self._nodes.rows) < len(self._nodes):
             # An optimizer that cannot leave out the other nodes must find no gradients on them.
-            due, has_grad = has_grad[rows], self._had_grad & self.can_step_alone
+            due = has_grad[rows]
+            has_grad = self._had_grad & self.can_step_alone
             has_grad[rows] = due
         # Other optimizers, and hooks, may have replaced or cleared it since.
         for row, index in np.argwhere((has_grad != self._had_grad) | (not self.is_shared)).tolist():
@@ -111,7 +114,8 @@ class NodeOptimizers:
 
     def step(self) -> None:
         """Steps the nodes that are due, without seeding anything."""
-        rows, optimizers = self._nodes.rows, self._optimizers
+        rows = self._nodes.rows
+        optimizers = self._optimizers
         if len(rows) < len(self._nodes):
             optimizers = list(dict.fromkeys(self._of_row[row] for row in rows))
             if self.can_step_alone:
@@ -144,7 +148,8 @@ class NodeOptimizers:
             tensors[index].grad = self._grad_views[row][index] if has_grad[index] else None
         self._had_grad[row] = has_grad
         alone = self._part_of(self._of_row[row], [row])
-        groups, step = alone.param_groups, alone.repeatable_step()
+        groups = alone.param_groups
+        step = alone.repeatable_step()
 
         def step_at(rates: Sequence[float]) -> None:
             for group, rate in zip(groups, rates, strict=True):
@@ -261,7 +266,9 @@ class AdoptedOptimizer(NodeOptimizers):
     """The user's own optimizer, which already holds the parameters of this process's only node."""
 
     def __init__(self, optimizer: Optimizer, nodes: Nodes, grads: Tensor) -> None:
-        self._names, self._tensors, self._of_row = nodes.layout.names, nodes.parameters, [optimizer]
+        self._names = nodes.layout.names
+        self._tensors = nodes.parameters
+        self._of_row = [optimizer]
         self._nodes = nodes
         self._grad_views = [nodes.layout.views(grads[0])]
         for index in nodes.narrow:  # It will step their wide twins, but may have made state for them already.

@@ -63,7 +63,8 @@ class OptimizerFactory:
         self._groups = {pattern: _group_options(options) for pattern, options in (groups or {}).items()}
         self._make: Callable[..., Optimizer]
         if callable(spec):
-            self._make, self.description = spec, _describe_factory(spec)
+            self._make = spec
+            self.description = _describe_factory(spec)
         else:
             choice = OPTIMIZERS.choose(spec)
             self._make = functools.partial(choice.target, **choice.options)

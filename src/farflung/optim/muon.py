@@ -18,7 +18,8 @@ from farflung._util.validation import BelowOne, Count, NonNegative
 from farflung.nodes.modules import trainable
 from farflung.nodes.stock_optimizers import AdamW
 
-_COEFFICIENTS, _NUMBERS_PER_BATCH = (3.4445, -4.7750, 2.0315), 2**17
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_NUMBERS_PER_BATCH = 2**17
 _CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 _TABLE_NAME = re.compile(r"(^|_)(pos|positions?|positional|emb|embed|embeddings?|wte|wpe|cls|tokens?)(_|$)")
 _HEAD_NAME = re.compile(r"(^|[._])(head|classifier|unembed\w*|logits|output)(\.\d+)?\.weight$")
@@ -75,7 +76,8 @@ class MuonWithAdamW(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            alike, others = collections.defaultdict[Any, list[Tensor]](list), list[Tensor]()
+            alike = collections.defaultdict[Any, list[Tensor]](list)
+            others = list[Tensor]()
             for tensor in [tensor for tensor in group["params"] if tensor.grad is not None]:
                 kind = tensor.shape, tensor.dtype, tensor.device
                 (alike[kind] if self.orthogonalizes(tensor, group) else others).append(tensor)
@@ -133,7 +135,8 @@ def _unstack(stacked: Tensor, matrices: list[Any]) -> None:
 
 def orthogonalized(matrices: Tensor, steps: int) -> Tensor:
     """Newton-Schulz for [batch, rows, columns]: X ← aX + (bA + cA²)X with A = XXᵀ, from X of norm 1."""
-    (a, b, c), tall = _COEFFICIENTS, matrices.shape[1] > matrices.shape[2]
+    a, b, c = _COEFFICIENTS
+    tall = matrices.shape[1] > matrices.shape[2]
     x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-7)
     x = without_faded(x, factors=2)
     x = x.mT if tall else x

@@ -48,7 +48,9 @@ class ReplicatedWeights(Placement):
 
     def __init__(self, model: nn.Module, mesh: Mesh, inside: Transport) -> None:
         super().__init__(model)
-        self.inside, self._mesh, self._devices = inside, mesh, Devices(inside)
+        self.inside = inside
+        self._mesh = mesh
+        self._devices = Devices(inside)
         self._computing = False
 
     def towards_other_nodes(self, between: Transport) -> Transport:
@@ -88,7 +90,8 @@ class ReplicatedWeights(Placement):
         self._devices.broadcast(params)  # On a GPU, a strategy's scatters may round differently on each device.
 
     def take_bytes_sent(self) -> int:
-        sent, self._devices.bytes_sent = round(self._devices.bytes_sent), 0
+        sent = round(self._devices.bytes_sent)
+        self._devices.bytes_sent = 0
         return sent
 
     @contextlib.contextmanager
@@ -125,8 +128,11 @@ class Relay(Transport):
     """Lets the devices talk to other nodes as one: only the first uses the slow links, and passes on what arrives."""
 
     def __init__(self, between: Transport, devices: Devices) -> None:
-        self.rank, self.size, self.name = between.rank, between.size, between.name
-        self._between, self._devices = between if devices.index == 0 else LocalTransport(), devices
+        self.rank = between.rank
+        self.size = between.size
+        self.name = between.name
+        self._between = between if devices.index == 0 else LocalTransport()
+        self._devices = devices
 
     def start_sum(self, tensor: Tensor, control: bool = False) -> Pending[Tensor]:
         pending = self._between.start_sum(tensor, control)

@@ -31,7 +31,8 @@ class SpmdPlacement(Placement):
 
     def __init__(self, model: nn.Module, mesh: Mesh) -> None:
         super().__init__(model)
-        self._mesh, self._spmd = mesh, xla.library("distributed.spmd")
+        self._mesh = mesh
+        self._spmd = xla.library("distributed.spmd")
         shape = (mesh.batch, mesh.height, mesh.width) if mesh.splits_inputs else (mesh.devices, 1, 1)
         self._devices = self._spmd.Mesh(range(mesh.devices), shape, _AXES)
         self._split = {name for mode in mesh.weight_modes for name in weights_of_mode(model, mode)}

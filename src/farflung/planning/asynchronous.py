@@ -19,7 +19,9 @@ from farflung.nodes.layout import FlatLayout
 from farflung.strategies.asynchronous import AsyncStrategy, coding_of, protocol_of
 from farflung.strategies.parts.updates import Coding
 
-_MOST_NODE_STEPS, _LEAST_NODES, _LEAST_ROUNDS = 50_000, 8, 10
+_MOST_NODE_STEPS = 50_000
+_LEAST_NODES = 8
+_LEAST_ROUNDS = 10
 
 
 class Cost(NamedTuple):
@@ -49,13 +51,16 @@ def asynchronous_cost(
     count = len(network.sites)
     if isinstance(protocol, Syncer):
         protocol.quorum = math.ceil(protocol.quorum * count / everyone)
-    simulation, timeline = Simulation(protocol, sizes, network, step_seconds, seed), Timeline(count, "", step_seconds)
-    arrivals, last = collections.Counter[int](), 0
+    simulation = Simulation(protocol, sizes, network, step_seconds, seed)
+    timeline = Timeline(count, "", step_seconds)
+    arrivals = collections.Counter[int]()
+    last = 0
     for step in range(1, steps + 1):
         arrivals.update(arrived := [action.number for action in simulation.until(step) if action.kind == "arrive"])
         last = step if arrived else last
         timeline.moments.append(simulation.moment(step)._replace(changes=[]))
-    clock, sent = timeline.clock(steps), sum(sizes.updates[fragment] * times for fragment, times in arrivals.items())
+    clock = timeline.clock(steps)
+    sent = sum(sizes.updates[fragment] * times for fragment, times in arrivals.items())
     assert clock
     clock = dataclasses.replace(clock, peak_rate=clock.peak_rate * everyone / count)
     return Cost(clock, sent / count / steps * (everyone > 1), least, last / steps)
@@ -76,7 +81,8 @@ def _least_bandwidth(
     protocol: ServerProtocol, sizes: MessageSizes, network: Network, step_seconds: float, utilization: float
 ) -> float | None:
     """For every link and the server's, if all nodes come at once. Nodes that never wait need only keep H."""
-    compute, size = protocol.h * step_seconds * float(network.slowdown.min()), sum(sizes.updates) + sum(sizes.replies)
+    compute = protocol.h * step_seconds * float(network.slowdown.min())
+    size = sum(sizes.updates) + sum(sizes.replies)
     spare = compute * (1 / utilization - 1) if isinstance(protocol, RoundTrips) else compute
     spare -= len(sizes.updates) * float(network.links_to_server()[2].max())
     return len(network.sites) * size / spare if spare > 0 else None

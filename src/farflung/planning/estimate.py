@@ -113,7 +113,7 @@ class Estimate:
         self._stage_bytes = whole.stage_bytes
         return whole
 
-    def seated(self, nodes: int) -> int:
+    def rows_for(self, nodes: int) -> int:
         """Gives how many of a process's nodes have weights at one time, which sampled clients take turns at."""
         return min(nodes, self.sampling.size) if self.sampling else nodes
 
@@ -121,10 +121,10 @@ class Estimate:
         """Gives, from the shapes alone, more than a process with so many nodes is likely to need beside activations."""
         description = self.optimizer.description if self.optimizer else {"name": "sgd"}
         is_lean = isinstance(description, dict) and description.get("name") in _LEAN_OPTIMIZERS
-        seated = self.seated(nodes)
-        copies = (seated + 1) * (_GENEROUS_COPIES if is_lean else _GENEROUS_COPIES_OTHERWISE)
-        copies += (self.num_nodes - seated) * _COPIES_OF_OTHER_NODES
-        return copies * self.row_bytes + self.frozen_bytes + 3 * (seated + 1) * self.buffer_bytes
+        rows = self.rows_for(nodes)
+        copies = (rows + 1) * (_GENEROUS_COPIES if is_lean else _GENEROUS_COPIES_OTHERWISE)
+        copies += (self.num_nodes - rows) * _COPIES_OF_OTHER_NODES
+        return copies * self.row_bytes + self.frozen_bytes + 3 * (rows + 1) * self.buffer_bytes
 
     def one_node(self) -> Memory:
         """Gives the account that a plan states: a node in a process of its own, and so without a server's state."""
@@ -140,13 +140,13 @@ class Estimate:
         Args:
             is_alone: whether the run has no other process, so that these nodes stand for all of its nodes.
         """
-        seated = self.seated(nodes)
+        rows = self.rows_for(nodes)
         stages = self._declared()
         optimizer, shards = self._optimizer_state
-        optimizer_copies = min(seated, shards) if self.strategy.identical else seated
+        optimizer_copies = min(rows, shards) if self.strategy.identical else rows
         return Memory(
-            weights=self._node_weights(seated) + self.frozen_bytes + seated * self.buffer_bytes,
-            gradients=seated * self.row_bytes,
+            weights=self._node_weights(rows) + self.frozen_bytes + rows * self.buffer_bytes,
+            gradients=rows * self.row_bytes,
             optimizer_state=optimizer_copies * optimizer // shards,
             strategy_state=nodes * stages.per_node + stages.shared,
             scratch=0 if is_alone else stages.inbox,
@@ -154,38 +154,38 @@ class Estimate:
 
     def strategy_extras(self, nodes: int, is_alone: bool) -> tuple[int, int]:
         """Gives what the strategy keeps beyond its declared state, and the peak of its scratch, in such a process."""
-        seated = self.seated(nodes)
+        rows = self.rows_for(nodes)
         # Stages work on a bounded slice of the rows at once. Beyond that many nodes, their memory grows in a line.
         in_a_slice = math.ceil(numbers_at_once(torch.empty(0, device=META), 0) / self.layout.size)
         few = min(max(in_a_slice, _FEWEST_TRIED), _MOST_TRIED)
-        if seated <= 2 * few:
-            return self._tried(seated, is_alone)
+        if rows <= 2 * few:
+            return self._tried(rows, is_alone)
         caches, scratch = (
-            high + max(0, high - low) * (seated - 2 * few) // few
+            high + max(0, high - low) * (rows - 2 * few) // few
             for low, high in zip(self._tried(few, is_alone), self._tried(2 * few, is_alone), strict=True)
         )
         return caches, scratch
 
-    def _tried(self, seated: int, is_alone: bool) -> tuple[int, int]:
-        if (seated, is_alone) in self._trials:
-            return self._trials[seated, is_alone]
+    def _tried(self, rows: int, is_alone: bool) -> tuple[int, int]:
+        if (rows, is_alone) in self._trials:
+            return self._trials[rows, is_alone]
         stages = self._declared()
-        declared = self._node_weights(seated) + seated * (self.row_bytes + stages.per_node) + stages.shared
-        everyone = self.seated(self.num_nodes)
+        declared = self._node_weights(rows) + rows * (self.row_bytes + stages.per_node) + stages.shared
+        everyone = self.rows_for(self.num_nodes)
         try:
-            kept, peak = self._stages.metered(seated, seated if is_alone else everyone)
+            kept, peak = self._stages.metered(rows, rows if is_alone else everyone)
             extras = max(0, kept - declared), max(0, peak - max(kept, declared))
         except Exception:  # The stages need values, or the run's own node count, as a given graph does.
-            if is_alone and seated < everyone:
-                extras = self._tried(seated, is_alone=False)
+            if is_alone and rows < everyone:
+                extras = self._tried(rows, is_alone=False)
             else:
-                extras = 0, _COPIES_OF_A_MESSAGE * seated * self.row_bytes
-        self._trials[seated, is_alone] = extras
+                extras = 0, _COPIES_OF_A_MESSAGE * rows * self.row_bytes
+        self._trials[rows, is_alone] = extras
         return extras
 
-    def _node_weights(self, seated: int) -> int:
-        rows = 1 if self.strategy.identical else seated
-        return rows * (self.row_bytes + self.rounded_bytes)
+    def _node_weights(self, rows: int) -> int:
+        copies = 1 if self.strategy.identical else rows
+        return copies * (self.row_bytes + self.rounded_bytes)
 
     def _declared(self) -> StageBytes:
         """Gives the stages' state after two rounds. If they read values, it is what they have before the first step."""

@@ -154,7 +154,8 @@ class Rehearsal:
             series.append(meter.series)
         few, more = series[1:] or ([0], [0])
         if len(few) != len(more):
-            few, more = [max(few)], [max(more)]
+            few = [max(few)]
+            more = [max(more)]
         return max(low + max(0, high - low) * (samples - 2) for low, high in zip(few, more, strict=True))
 
     @contextlib.contextmanager

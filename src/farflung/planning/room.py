@@ -123,11 +123,11 @@ class Fit:
 
     def _overhead(self, held: int) -> int:
         estimate = self._estimate
-        seated = estimate.seated(held)
+        rows = estimate.rows_for(held)
         # The engine keeps a backup of each node's buffers. The consensus model has its own, and its rounded weights.
-        overhead = (seated + 1) * estimate.buffer_bytes + estimate.rounded_bytes
+        overhead = (rows + 1) * estimate.buffer_bytes + estimate.rounded_bytes
         if self._room.is_host:
-            overhead += seated * self._module_bytes
+            overhead += rows * self._module_bytes
         if self._room.starts_processes:
             overhead += BYTES_PER_PROCESS
         parts = self._job.parts if self._job else None
@@ -150,11 +150,11 @@ class Fit:
         if self._job is None or self._job.parts or not self._has_room_to_rehearse(0):
             return None
         device = CPU if self._room.is_host else self._room.device
-        return Rehearsal(self._job, device, self._estimate.seated(self._most_held))
+        return Rehearsal(self._job, device, self._estimate.rows_for(self._most_held))
 
     def _has_room_to_rehearse(self, state: int) -> bool:
         estimate = self._estimate
-        copies = _REHEARSED_COPIES * min(2, estimate.seated(self._most_held))
+        copies = _REHEARSED_COPIES * min(2, estimate.rows_for(self._most_held))
         at_once = 1 if self._room.starts_processes else self._room.processes  # Under torchrun, each one rehearses.
         return at_once * (estimate.frozen_bytes + copies * estimate.row_bytes + state) <= self._room.free
 
@@ -167,35 +167,35 @@ class Fit:
     def _activations(self, held: int) -> int:
         if self._passes is None:
             return 0
-        seated = self._estimate.seated(held)
+        rows = self._estimate.rows_for(held)
         if not self._room.is_host:
-            return max(self._passes.one_pass, self._batched(seated), self._passes.evaluation)
+            return max(self._passes.one_pass, self._batched(rows), self._passes.evaluation)
         cores = torch.get_num_threads()
         if self._room.starts_processes:
             cores = max(1, cores // self._room.processes)
-        at_once = min(seated, cores) if self._room.device.type == "cpu" and self._paths else 1
+        at_once = min(rows, cores) if self._room.device.type == "cpu" and self._paths else 1
         # A batch of the default size takes less without gradients than a step does, which spares a rehearsal.
         evaluation = self._passes.evaluation if self._estimate.options.val_batch_size else 0
         return max(at_once * self._passes.one_pass, evaluation)
 
-    def _batched(self, seated: int) -> int:
+    def _batched(self, rows: int) -> int:
         is_batched = "batched" in self._paths and not self._room.is_host
-        return self._passes.batched_pass(seated) if self._passes and is_batched else 0
+        return self._passes.batched_pass(rows) if self._passes and is_batched else 0
 
     def _engine_check(self, held: int) -> int:
         """Gives the peak while the engine holds two nodes' gradients, and beside them one's weights and their shake."""
         if not self._paths:
             return 0
         row = self._estimate.row_bytes
-        seated = self._estimate.seated(held)
+        rows = self._estimate.rows_for(held)
         one_pass = self._passes.one_pass if self._passes else 0
-        return max(one_pass + (min(2, seated) + 2) * row, self._batched(seated) + 2 * row, _CHECKED_COPIES * row)
+        return max(one_pass + (min(2, rows) + 2) * row, self._batched(rows) + 2 * row, _CHECKED_COPIES * row)
 
     def _rehearsed_scratch(self, held: int) -> int:
         estimate = self._estimate
         if self._rehearsal is None or not self._has_room_to_rehearse(estimate.one_node().optimizer_state):
             return 0
-        optimizer = self._rehearsal.optimizer_scratch(1 if estimate.strategy.identical else estimate.seated(held))
+        optimizer = self._rehearsal.optimizer_scratch(1 if estimate.strategy.identical else estimate.rows_for(held))
         return max(optimizer, self._rehearsal.diagnostics if estimate.options.diagnostics_interval else 0)
 
     def _breakdown(self, complete: bool) -> str:
@@ -218,7 +218,7 @@ class Fit:
         fitting = bisect.bisect_right(counts, room.free, key=lambda nodes: self._needed(nodes, self._holders))
         if fitting:
             nodes = counts[fitting - 1]
-            if self._estimate.seated(nodes // self._holders) < nodes // self._holders:
+            if self._estimate.rows_for(nodes // self._holders) < nodes // self._holders:
                 return f"{about} {nodes:,} clients would fit; or use a strategy without a codec or control variates."
             return f"{about} {nodes:,} nodes would fit; or use a smaller model, or more machines."
         size = self._fitting_micro_batch()

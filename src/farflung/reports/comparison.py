@@ -61,7 +61,8 @@ class PricedRun:
     @property
     def saving(self) -> float | None:
         """How many times fewer bytes it sent than an all-reduce of the gradients in every step would."""
-        record, sent = self.run.record, self.run.latest("bytes_sent_per_node")
+        record = self.run.record
+        sent = self.run.latest("bytes_sent_per_node")
         if record is None or sent is None or record.num_nodes == 1:
             return None
         return self.run.steps * ddp_bytes_per_step(record.num_nodes, record.weight_bytes) / sent if sent else math.inf
@@ -122,7 +123,8 @@ class Comparison:
     @functools.cached_property
     def labels(self) -> list[str]:
         """Each group's name, with what sets it apart from the others unless the name tells."""
-        varied, labels = independent(self.differing_settings()), []
+        varied = independent(self.differing_settings())
+        labels = []
         for index, group in enumerate(self.groups):
             parts = [
                 values[index] if key == "strategy" else f"{key.removeprefix('strategy.')}={values[index]}"
@@ -149,7 +151,8 @@ def compare_runs(
 ) -> Comparison:
     """With `inherit`, what is not typed comes from the runs: each one's step time, and the first one's network."""
     own = [_own_pricing(run) if inherit else Pricing() for run in runs]
-    links, stored = typed, next((pricing for pricing in own if pricing.names_links), Pricing())
+    links = typed
+    stored = next((pricing for pricing in own if pricing.names_links), Pricing())
     if typed.network is None and not (typed.bandwidth and isinstance(stored.network, Mapping)):
         links = Pricing.of(vars(stored) | {key: value for key, value in vars(typed).items() if value})
     described = []

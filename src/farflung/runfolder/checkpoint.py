@@ -22,8 +22,10 @@ from farflung.runfolder.migrations.settings import manifest_upgraded
 from farflung.runfolder.streaming import mapped_tensors
 
 FORMAT_VERSION = 3
-MANIFEST, WEIGHTS = "manifest.json", "model.safetensors"
-SHARED, MODEL_KEY = "shared", "model"
+MANIFEST = "manifest.json"
+WEIGHTS = "model.safetensors"
+SHARED = "shared"
+MODEL_KEY = "model"
 _PART = re.compile(r"nodes-(\d+)-(\d+)\.(json|safetensors)")
 
 

@@ -26,7 +26,8 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, safetensors.SafetensorError) as error:
-        reason, advice = getattr(error, "strerror", None) or error, "Free some space there or check its rights"
+        reason = getattr(error, "strerror", None) or error
+        advice = "Free some space there or check its rights"
         if not path.parent.exists() and "No such file" in str(reason):
             advice = "Its folder was deleted or moved during the run. If it was moved, resume from its new place"
         raise RunFailedError(f"Cannot write {path}: {reason}. {advice}.") from error

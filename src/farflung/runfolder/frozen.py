@@ -13,10 +13,11 @@ class FrozenWeights:
     """They are not `stored` at all if the model's name brings them back."""
 
     def __init__(self, names: Collection[str], stored: bool) -> None:
-        self._names, self._stored = names, stored
+        self._names = names
+        self._stored = stored
         self._entry: dict[str, str] | None = None
 
-    def take_up(self, checkpoint: Checkpoint) -> None:
+    def continue_from(self, checkpoint: Checkpoint) -> None:
         self._entry = checkpoint.manifest.get("frozen")
 
     def left_out_of(self, weights: Mapping[str, Any]) -> dict[str, Any]:

@@ -45,7 +45,8 @@ def moment_lines(moments: Iterable[Moment]) -> str:
 
 def read_timeline(path: Path) -> Timeline | None:
     """What the file holds up to its first damaged line. None if it does not even start well."""
-    lines, timeline = read_records(path), None
+    lines = read_records(path)
+    timeline = None
     with contextlib.suppress(StopIteration, ValidationError):
         require_format(path, (first := next(lines)).get("format_version", FORMAT_VERSION), FORMAT_VERSION)
         timeline = Timeline(**vars(_Header.model_validate(first)))

@@ -79,7 +79,8 @@ def upgrade(path: Path) -> None:
 
 def read_traffic(path: Path) -> TrafficRecord | None:
     """What the file holds up to its first damaged line. None if it does not even start well."""
-    lines, record = iter(read_records(path)), None
+    lines = iter(read_records(path))
+    record = None
     try:
         first = next(lines)
         require_format(path, first["format_version"], FORMAT_VERSION)
@@ -119,7 +120,8 @@ def _read_steps(lines: Iterable[dict[str, Any]], record: TrafficRecord) -> None:
 
     step = 0
     for line in lines:
-        step, events = _count(line["step"], step + 1), tuple(map(decode, line["events"]))
+        step = _count(line["step"], step + 1)
+        events = tuple(map(decode, line["events"]))
         record.traffic[step] = alike.setdefault(events, events)
 
 

@@ -60,7 +60,8 @@ class AsyncDiLoCo(AsyncStrategy):
         rate = cast(float, self.outer_lr)  # The run has filled in these two.
         beta = cast(float, self.outer_momentum)
         c = self.activation
-        buffer, momentum = server.state.buffer.add_(update.delta), server.state.momentum
+        buffer = server.state.buffer.add_(update.delta)
+        momentum = server.state.momentum
         if (server.steps + 1) % period == 0:
             momentum.mul_(beta).add_(buffer, alpha=1 / period)
             buffer.zero_()

@@ -45,7 +45,8 @@ class Bfloat16Mean(Stage):
     traffic_key = same_in_every_step
 
     def __call__(self, ctx: Context) -> None:
-        wide, nodes = torch.promote_types(ctx.grads.dtype, torch.float32), ctx.num_nodes
+        wide = torch.promote_types(ctx.grads.dtype, torch.float32)
+        nodes = ctx.num_nodes
         shares_of_labels = ctx.counts * nodes / ctx.comm.start_divisor(ctx.counts).wait()
         rows = ctx.grads.mul_(shares_of_labels.to(ctx.grads)[:, None]).bfloat16()
 

@@ -53,7 +53,8 @@ class DecoupledDiLoCo(AsyncStrategy):
         return defaults | outer_defaults(steps / (self.h or defaults["h"]), num_nodes)
 
     def start(self, server: Server) -> None:
-        server.state.deltas, server.state.weights = [], []
+        server.state.deltas = []
+        server.state.weights = []
 
     def on_arrival(self, server: Server, update: Update) -> None:
         if tokens := update.tokens:
@@ -64,7 +65,8 @@ class DecoupledDiLoCo(AsyncStrategy):
         if server.state.deltas:
             rule = Direction() if self.aggregate == "direction" else Mean()
             server.step(server._aggregate(rule, server.state.deltas, server.state.weights))
-        server.state.deltas, server.state.weights = [], []
+        server.state.deltas = []
+        server.state.weights = []
 
     def outer_step(self) -> OuterStep:
         return OuterStep(outer_sgd(self.outer_momentum), self.outer_lr)

@@ -62,7 +62,8 @@ class DecoupledMomentum(Stage):
         received = iter(ctx.comm.gather_all(ctx.for_rows(lambda rows: self._extract(ctx, rows, groups))))
         signs = torch.empty_like(ctx.params[0])
         for span, tiles in self.tensors:
-            values, indices = next(received), widen(next(received), tiles.size)
+            values = next(received)
+            indices = widen(next(received), tiles.size)
             senders = scatter_sum(torch.ones_like(values), indices, tiles.size).clamp_(min=1)
             mean = (scatter_sum(values, indices, tiles.size) / senders).unflatten(1, (tiles.height, tiles.width))
             signs[span] = tiles.join(self.dct[tiles.height].T @ mean @ self.dct[tiles.width]).sign()

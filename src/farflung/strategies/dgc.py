@@ -92,7 +92,8 @@ class CompressedMomentum(Stage):
     def start(self, ctx: Context) -> None:
         self.matrices = [span for span, shape in ctx.layout.filled() if len(shape) > 1]
         self.vectors = ctx.layout.positions(span for span, shape in ctx.layout.filled() if len(shape) <= 1)
-        self.per_node.u, self.per_node.v = torch.zeros_like(ctx.grads), torch.zeros_like(ctx.grads)
+        self.per_node.u = torch.zeros_like(ctx.grads)
+        self.per_node.v = torch.zeros_like(ctx.grads)
         self.shared.vector_momentum = torch.zeros_like(ctx.params[0])
         self.shared.decay_momentum = torch.zeros_like(ctx.params[0])
 
@@ -100,7 +101,9 @@ class CompressedMomentum(Stage):
         return self.options.density_at(ctx)
 
     def __call__(self, ctx: Context) -> None:
-        options, shared, theta = self.options, self.shared, ctx.params[0]
+        options = self.options
+        shared = self.shared
+        theta = ctx.params[0]
         dense = ctx.comm.start_mean(ctx.grads[:, self.vectors])
         with ctx.sparing_missing(self.per_node.u, self.per_node.v):
             ctx.for_rows(lambda rows: self._accumulate(ctx, rows))
@@ -120,16 +123,20 @@ class CompressedMomentum(Stage):
 
     def _accumulate(self, ctx: Context, rows: slice) -> None:
         for span in self.matrices:
-            g, u, v = ctx.grads[rows, span], self.per_node.u[rows, span], self.per_node.v[rows, span]
+            g = ctx.grads[rows, span]
+            u = self.per_node.u[rows, span]
+            v = self.per_node.v[rows, span]
             if self.options.nesterov:
                 v.add_(u.add_(g).mul_(self.options.momentum)).add_(g)
             else:
                 v.add_(u.mul_(self.options.momentum).add_(g))
 
     def _select(self, ctx: Context, rows: slice) -> list[Tensor]:
-        message, density = [], self.options.density_at(ctx)
+        message = []
+        density = self.options.density_at(ctx)
         for span in self.matrices:
-            u, v = self.per_node.u[rows, None, span], self.per_node.v[rows, None, span]
+            u = self.per_node.u[rows, None, span]
+            v = self.per_node.v[rows, None, span]
             values, indices = top_k(v, math.ceil(density * v.shape[-1]))
             v.scatter_(-1, indices, 0)
             if self.options.masking:

@@ -43,7 +43,8 @@ class FedBuff(AsyncStrategy):
     outer_momentum: BelowOne = 0.0
 
     def start(self, server: Server) -> None:
-        server.state.buffer, server.state.arrivals = torch.zeros_like(server.weights), 0
+        server.state.buffer = torch.zeros_like(server.weights)
+        server.state.arrivals = 0
 
     def on_arrival(self, server: Server, update: Update) -> None:
         state = server.state

@@ -75,7 +75,8 @@ class Pipeline:
 
     @torch.no_grad()
     def _start(self, stage: Stage) -> None:
-        stage.shared, stage.per_node = types.SimpleNamespace(), types.SimpleNamespace()
+        stage.shared = types.SimpleNamespace()
+        stage.per_node = types.SimpleNamespace()
         stage.start(self.ctx)
 
     def export_shared(self) -> dict[str, Any]:

@@ -87,7 +87,8 @@ class LowRankMean(Stage):
             return
         if not self.options.warm_start:
             self._draw_q(ctx)
-        qs, error = self.shared.q, self.per_node.error
+        qs = self.shared.q
+        error = self.per_node.error
         stacked = ctx.grads if error is None else error.add_(ctx.grads)
         ms = [stacked[:, span].unflatten(1, (n, m)) for span, n, m, _ in self.matrices.values()]
         gradient = torch.empty_like(ctx.params[0])

@@ -84,7 +84,8 @@ class GrowingRounds(Stage):
         self.shared.number = self.shared.length = self.shared.last_step = 0
 
     def __call__(self, ctx: Context) -> None:
-        current, done = self.shared, ctx.step - 1
+        current = self.shared
+        done = ctx.step - 1
         if done == current.last_step:
             end = end_of_part(done, self.total_steps, ctx.plan.schedule_extensions)
             current.length = self.rule.round_length(done, ctx.lr, ctx.plan.warmup_steps, end)

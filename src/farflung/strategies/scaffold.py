@@ -47,7 +47,8 @@ class CorrectedStep(Stage):
     per_weight = ("control", "rates")
 
     def __init__(self, weight_decay: float, sync: OuterSync) -> None:
-        self.weight_decay, self.sync = weight_decay, sync
+        self.weight_decay = weight_decay
+        self.sync = sync
 
     def start(self, ctx: Context) -> None:
         self.per_node.control = torch.zeros_like(ctx.params)
@@ -58,7 +59,9 @@ class CorrectedStep(Stage):
         return None if (ended := self.sync.rounds.ended(ctx)) and self.sync.participation else bool(ended)
 
     def __call__(self, ctx: Context) -> None:
-        own, common, rates = self.per_node.control, self.shared.control, self.shared.rates
+        own = self.per_node.control
+        common = self.shared.control
+        rates = self.shared.rates
         for span, lr, decay in ctx.groups(self.weight_decay):
             with ctx.sparing_missing(ctx.grads):
                 ctx.grads[:, span].add_(ctx.params[:, span], alpha=decay)

@@ -42,11 +42,13 @@ class SparseAverage(Stage):
     needs_all_nodes = True
 
     def __init__(self, options: SPARTA) -> None:
-        self.options, self.rounds = options, Every(options.interval)
+        self.options = options
+        self.rounds = Every(options.interval)
 
     def start(self, ctx: Context) -> None:
         self.shared.in_flight = []
-        self._cycle, self._order = -1, torch.empty(0)
+        self._cycle = -1
+        self._order = torch.empty(0)
 
     def map_entry(self, ctx: Context, name: str, saved: Any, mapping: StateMap) -> Any:
         in_flight = []
@@ -75,5 +77,6 @@ class SparseAverage(Stage):
             return ctx.draw_positions(count, "sparta", number)
         cycle, part = divmod(number - 1, -(-size // count))
         if cycle != self._cycle:
-            self._cycle, self._order = cycle, ctx.draw_positions(size, "sparta cycle", cycle)
+            self._cycle = cycle
+            self._order = ctx.draw_positions(size, "sparta cycle", cycle)
         return self._order[part * count : (part + 1) * count].clone()

@@ -53,7 +53,8 @@ def check_bytes(strategy: Strategy, bytes_per_node: Callable[[Sizes], float]) ->
 def check_repeatable(strategy: Strategy) -> None:
     """The same seed gives the same bits, dropout included, and another seed does not."""
     go = functools.partial(run, strategy, dtype="float32", **at_uneven_speeds(strategy))
-    first, other = go(), go(seed=1)
+    first = go()
+    other = go(seed=1)
     require_same_weights(first, go(), 0, "with the same seed")
     require(other.summary["val_loss"] != first.summary["val_loss"], "another seed gives another run")
 

@@ -15,7 +15,10 @@ from farflung.monitoring.observer import StepInfo
 from farflung.strategies.asynchronous import AsyncStrategy
 from farflung.strategies.core import Strategy
 
-NODES, STEPS, BATCH, CLASSES = 4, 12, 8, 3
+NODES = 4
+STEPS = 12
+BATCH = 8
+CLASSES = 3
 
 
 @dataclasses.dataclass(frozen=True)

@@ -74,7 +74,7 @@ class Checkpointer:
         )
         if not found:
             return None
-        self.frozen.take_up(found)
+        self.frozen.continue_from(found)
         device = None if job.parts else world.device  # Only a sharded node's own parts go to its devices.
         return resuming.state_in(found, replica.ids, device, replica.pipeline)
 

@@ -44,7 +44,9 @@ class Datasets:
     """
 
     def __init__(self, options: Options, num_nodes: int, needs: Needs) -> None:
-        self.options, self.num_nodes, self.text = options, num_nodes, None
+        self.options = options
+        self.num_nodes = num_nodes
+        self.text = None
         self.tokenizer = needs.tokenizer if options.tokenizer is None else tokenizer_name(options.tokenizer)
         choice = PARTITIONS.choose(options.partition)
         by_source = "sources" in choice.parameter_names
@@ -65,7 +67,8 @@ class Datasets:
             if options.skip_test:
                 source = dataclasses.replace(source, test=None)
             source, self.augmentation, self.skipped_images = present(source, self.description["name"], options, needs)
-            self.preprocessing, self.sizes = preprocessing_of(source, needs), source.model_sizes()
+            self.preprocessing = preprocessing_of(source, needs)
+            self.sizes = source.model_sizes()
             self.text = source if source.is_text else None
             train = source.train
             val = source.val if val is None else val
@@ -187,7 +190,8 @@ class Datasets:
     @functools.cached_property
     def _survey(self) -> Survey | None:
         """Of the user's own data. All of it counts if nothing else tells the size of the vocabulary."""
-        options, whole = self.options, self.tokenizer is None and self._needs.vocab_size is None
+        options = self.options
+        whole = self.tokenizer is None and self._needs.vocab_size is None
         if is_function(self.train):
             sources = _of_nodes(self.train, "train_data", range(self.num_nodes), self.num_nodes, options.seed)
         else:
@@ -207,7 +211,8 @@ class Datasets:
         return self.sizes
 
     def _text_sizes(self) -> dict[str, Any]:
-        found, limit = self._survey, self._needs.longest_context
+        found = self._survey
+        limit = self._needs.longest_context
         if not (found or (limit and isinstance(self.train, Iterator))):
             raise BadInputError(
                 "This model takes its sizes from samples like {'input_ids': tensor, 'labels': tensor}, in data that "

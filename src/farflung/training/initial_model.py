@@ -132,7 +132,8 @@ def _built_if_it_fits(choice: Choice, sizes: dict[str, Any], options: Options, d
 def _one_pass(options: Options, datasets: Datasets) -> Callable[[nn.Module], object] | None:
     if not isinstance(datasets.train, list):
         return None
-    shard, batcher = datasets.train[0], Batcher(CPU, getattr(torch, str(options.dtype)), options.collate)
+    shard = datasets.train[0]
+    batcher = Batcher(CPU, getattr(torch, str(options.dtype)), options.collate)
     return lambda model: (options.loss or default_loss)(model, batcher.read(shard, shard.indices[:2]))
 
 

@@ -97,7 +97,8 @@ class Job:
 
         weights = trainable(self.model)
         self.dtypes = tuple(dict.fromkeys(parameter.dtype for parameter in weights.values()))
-        self.dtype, self.default_dtype = FlatLayout(self.model).dtype, torch.get_default_dtype()
+        self.dtype = FlatLayout(self.model).dtype
+        self.default_dtype = torch.get_default_dtype()
         trial = self.optimizer.build(list(weights.values()), list(weights)) if self.optimizer else None
         self.lr = peak_rate(trial) if trial else self.strategy.default_lr if options.lr is None else options.lr
         self.is_pretrained_from_files = bool(choice and is_published_as_it_is(choice))

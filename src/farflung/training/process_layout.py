@@ -50,7 +50,8 @@ class ProcessLayout:
         if self.mesh is None:
             return SpmdPlacement(model, self.spmd) if self.spmd else Placement(model), everyone
         assert isinstance(everyone, DistributedTransport), "Each device is a process."
-        ranks, devices = range(self.processes), self.devices
+        ranks = range(self.processes)
+        devices = self.devices
         inside = everyone.divide([ranks[start : start + devices] for start in ranks[::devices]])
         between = everyone.divide([ranks[start::devices] for start in range(devices)])
         if parts:
@@ -64,7 +65,8 @@ class ProcessLayout:
 
 def choose_layout(options: Options, launch: Launch | None) -> ProcessLayout:
     mesh = choose_mesh(options.devices_per_node, options.sharding, options.mesh)
-    devices, processes = options.devices_per_node, launch.size if launch else options.processes
+    devices = options.devices_per_node
+    processes = launch.size if launch else options.processes
     if options.join:
         if processes not in (None, devices):
             raise BadInputError(

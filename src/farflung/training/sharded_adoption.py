@@ -160,7 +160,8 @@ class _InnerOptimizer(AdoptedOptimizer):
 
     def __init__(self, shards: LocalShards, optimizer: Optimizer, nodes: Nodes, grads: Tensor) -> None:
         super().__init__(optimizer, nodes, grads)
-        self._shards, self._tensors = shards, [[shards.sharded[name] for name in self._names]]
+        self._shards = shards
+        self._tensors = [[shards.sharded[name] for name in self._names]]
 
     def offer(self, has_grad: NDArray[np.bool_]) -> None:
         for (name, tensor), view, present in zip(

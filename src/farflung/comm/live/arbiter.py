@@ -31,7 +31,9 @@ class Rules:
 
 class Arbiter:
     def __init__(self, rules: Rules, say: Callable[[str], None]) -> None:
-        self._rules, self._say, self._roster = rules, say, Roster(rules.heartbeat_timeout, say)
+        self._rules = rules
+        self._say = say
+        self._roster = Roster(rules.heartbeat_timeout, say)
         self._newest: Version | None = None
         self._attempt: Attempt | None = None
         self._obstacle: str | None = None
@@ -66,7 +68,8 @@ class Arbiter:
             return
         self._attempt = None
         if votes and all(vote.yes for vote in votes.values()):
-            self._newest, self._first_ready = attempt.result, None
+            self._newest = attempt.result
+            self._first_ready = None
         for host, vote in votes.items():
             for peer in present.keys() & vote.unreachable:
                 self._say(f"The {present[host].seat} cannot connect to the {present[peer].seat}.")
@@ -93,7 +96,9 @@ class Arbiter:
 
     def _start(self, now: float) -> str | None:
         """Starts an attempt if it is time for one. Gives the obstacle, if there is one."""
-        rules, present, newest = self._rules, [*self._roster.present.values()], self._newest
+        rules = self._rules
+        present = [*self._roster.present.values()]
+        newest = self._newest
         assert newest
         ready = [each for each in present if each.waiting and each.due and each.version == newest]
         self._first_ready = (self._first_ready or now) if ready else None

@@ -37,7 +37,8 @@ class Group(Transport):
 
     def start_sum(self, tensor: Tensor, control: bool = False) -> Pending[Tensor]:
         """Each host sums one piece in order of rank, and hands it to the others. So all get the same bits."""
-        flat, whole = tensor.flatten(), self.size == 2 or tensor.nbytes <= _SMALL
+        flat = tensor.flatten()
+        whole = self.size == 2 or tensor.nbytes <= _SMALL
         pieces = [flat] * self.size if whole else flat.tensor_split(self.size)
         parts = {rank: torch.empty_like(pieces[self.rank]) for rank in self._peers}
         swap_packed(self, {rank: [pieces[rank]] for rank in parts}, {rank: [part] for rank, part in parts.items()})

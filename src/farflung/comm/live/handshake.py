@@ -10,7 +10,9 @@ from farflung.comm.live.link import Link
 from farflung.comm.live.messages import Seat
 from farflung.errors import PeerLostError
 
-_HOST_BYTES, _NONCE_BYTES, _PROOF_BYTES = 16, 16, 32
+_HOST_BYTES = 16
+_NONCE_BYTES = 16
+_PROOF_BYTES = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Handshake:
             connection.close()
             return None
         with contextlib.suppress(PeerLostError):
-            greeting, nonce = bytes(link.receive(_HOST_BYTES + _NONCE_BYTES)), secrets.token_bytes(_NONCE_BYTES)
+            greeting = bytes(link.receive(_HOST_BYTES + _NONCE_BYTES))
+            nonce = secrets.token_bytes(_NONCE_BYTES)
             said = self.purpose.encode(), self.own.host.encode(), greeting, nonce
             link.send(memoryview(nonce + self.key.proof(b"answer", *said)))
             if self.key.accepts(bytes(link.receive(_PROOF_BYTES)), b"call", *said):

@@ -21,7 +21,8 @@ from farflung.comm.transport import LocalTransport, Transport
 from farflung.errors import BadInputError, PeerLostError
 
 _FIRST_PATIENCE = 10.0  # For the coordinator's silence, until it has named its own.
-_SHORT_PAUSE, _POLL = 0.005, 0.1
+_SHORT_PAUSE = 0.005
+_POLL = 0.1
 
 
 class Round(Protocol):
@@ -257,7 +258,8 @@ class Host:
     def _keep_in_touch(self) -> None:
         while True:
             self._wake.clear()
-            status, is_in = self._status, self.seat in self._notice.present
+            status = self._status
+            is_in = self.seat in self._notice.present
             if status.left and not self._was_let_in:
                 return
             posts = self._board.exchange(
@@ -278,11 +280,13 @@ class Host:
             if COORDINATOR not in posts:
                 return
             try:
-                before, notice = self._notice, Notice.model_validate_json(posts[COORDINATOR])
+                before = self._notice
+                notice = Notice.model_validate_json(posts[COORDINATOR])
             except ValidationError:
                 self._refusal = "The coordinator runs another version of farflung. Install the same one."
                 return
-            self._notice, self._heard = notice, time.monotonic()
+            self._notice = notice
+            self._heard = time.monotonic()
             if reason := notice.refused.get(self.seat.host):
                 self._refusal = f"The coordinator refuses this host: {reason}."
             if self.seat in notice.present:

@@ -32,7 +32,8 @@ class Links:
 
     def connect(self, listener: socket.socket, is_present: Callable[[Seat], bool]) -> list[Seat]:
         """Gives the peers that it could not connect to."""
-        seats, deadline = self._attempt.seats, time.monotonic() + self._silence
+        seats = self._attempt.seats
+        deadline = time.monotonic() + self._silence
         for seat in seats[seats.index(self._own) + 1 :]:
             threading.Thread(target=self._call, args=[seat], daemon=True).start()
         while missing := [seat for seat in seats if seat != self._own and seat.host not in self._links]:

@@ -27,7 +27,8 @@ class Position(NamedTuple):
         return (self.step, self.closing) < (other.step, other.closing)
 
 
-UNTRAINED, OPENING = Position(-1), Position(0)
+UNTRAINED = Position(-1)
+OPENING = Position(0)
 
 
 class Version(NamedTuple):

@@ -17,14 +17,17 @@ class Roster:
     """`present` has the last status of each host that was let in, and `changed` is when one last came or went."""
 
     def __init__(self, heartbeat_timeout: float, say: Callable[[str], None]) -> None:
-        self._timeout, self._say, self.changed = heartbeat_timeout, say, 0.0
+        self._timeout = heartbeat_timeout
+        self._say = say
+        self.changed = 0.0
         self.present: dict[str, Status] = {}
         self.refused: dict[str, str] = {}
         self._heard: dict[str, float] = {}
         self._asked: dict[str, float] = {}
         self._facts: dict[str, Any] = {}
         self._ended: tuple[Version, dict[str, Any]] | None = None
-        self._finishing, self._finishers = set[str](), set[int]()
+        self._finishing = set[str]()
+        self._finishers = set[int]()
 
     @property
     def is_full(self) -> bool:
@@ -54,7 +57,8 @@ class Roster:
                 self._remove(self.present[host], f"has been silent for {self._timeout:g} s", now)
 
     def _consider(self, status: Status, facts: dict[str, Any], now: float) -> None:
-        seat, asked = status.seat, self._asked.setdefault(status.seat.host, now)
+        seat = status.seat
+        asked = self._asked.setdefault(status.seat.host, now)
         rivals = [
             each.seat for each in self.present.values() if each.seat.first < seat.stop and seat.first < each.seat.stop
         ]
@@ -65,7 +69,9 @@ class Roster:
         elif self._comes_after_the_end(status, facts):
             self._refuse(status, _ENDED)
         elif not rivals:
-            self.present[seat.host], self._facts, self.changed = status, facts, now
+            self.present[seat.host] = status
+            self._facts = facts
+            self.changed = now
             del self._asked[seat.host]
             self._finishers.clear()
             self._announce(f"The {seat} has joined from {seat.address[0]}.")

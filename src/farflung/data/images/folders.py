@@ -27,7 +27,8 @@ class ImageFiles(EncodedImages):
         names = [name for files in classes.values() for name in files]
         counts = torch.tensor([len(files) for files in classes.values()])
         super().__init__(torch.tensor([labels[name] for name in classes]).repeat_interleave(counts))
-        self._root, self._names = root, b"".join(names)
+        self._root = root
+        self._names = b"".join(names)
         self._starts = np.cumsum([0, *map(len, names)])
         self.content_checksum = zlib.crc32(_composed(os.fsdecode(self._names)).encode(errors="replace"))
 

@@ -35,7 +35,8 @@ from farflung.training.job import Job
 WAVE = 4
 """Trials are proposed so many at a time, on any machine, so that a seed gives the same search everywhere."""
 
-_MOST_PROPOSALS, _LATE = 200, 1.5
+_MOST_PROPOSALS = 200
+_LATE = 1.5
 _FIGURES = "steps", "val_loss", "val_accuracy", "bytes_sent_per_node", "saving_against_ddp", "simulated_seconds"
 
 
@@ -43,8 +44,12 @@ class Search:
     """`dead_end` says why it proposes no more trials, if it has run out of them."""
 
     def __init__(self, variant: Variant, out: Path, saving: float | None) -> None:
-        self.variant, self.label, self._out, self.dead_end = variant, variant.label, out, ""
-        self._pricing, self.target = Pricing.of(vars(variant.options)), Target.of(vars(variant.options))
+        self.variant = variant
+        self.label = variant.label
+        self._out = out
+        self.dead_end = ""
+        self._pricing = Pricing.of(vars(variant.options))
+        self.target = Target.of(vars(variant.options))
         self._saving = None if variant.is_alone else saving
         options = for_its_folder(variant, out / variant.folder_name).replace(skip_test=True)
         job = job_that_fits(options, time.time())
@@ -62,7 +67,8 @@ class Search:
 
     def take_up(self, log: SearchLog) -> None:
         """The ranges may have changed. Trials outside of them stay, unless they have not begun."""
-        before, now = log.facts, self.log.facts
+        before = log.facts
+        now = self.log.facts
         if self.variant.inherited and same_strategy(before.get("strategy", ""), now["strategy"]):
             before = before | {"strategy": now["strategy"]}
         if self._val_size is None and "val_size" not in before:  # Its trials were evaluated on all samples.
@@ -98,7 +104,8 @@ class Search:
 
     def variant_of(self, trial: Trial) -> Variant:
         """It is evaluated often enough for the referee, and measures nothing that a search has no use for."""
-        variant, steps = self.space.variant_with(trial.values), self._steps
+        variant = self.space.variant_with(trial.values)
+        steps = self._steps
         usual = {"val_nodes": 0, "diagnostics_interval": steps, "val_size": self._val_size}
         usual |= {} if variant.options.val_epochs else {"val_interval": max(1, steps // (20 if self.target else 10))}
         options = variant.options.replace(**usual | vars(variant.options) | {"skip_test": True, "val_at_start": True})
@@ -111,14 +118,17 @@ class Search:
         figures = figures_of(comparison.groups[0], self.target)
         keys = *_FIGURES, *["seconds_to_target"] * bool(self.target)
         trial.figures = {key: figures[key] if is_number(figures[key]) else None for key in keys}
-        trial.losses, saving = run.series("val_loss"), figures["saving_against_ddp"]
+        trial.losses = run.series("val_loss")
+        saving = figures["saving_against_ddp"]
         if not run.summary:
             verdict = self._referee(trial)(run)
             trial.status, trial.reason = ("stopped", verdict) if verdict else ("failed", run.failure)
         elif self._steps not in trial.losses:
-            trial.status, trial.reason = "failed", "Its validation loss is not finite."
+            trial.status = "failed"
+            trial.reason = "Its validation loss is not finite."
         elif self._saving and saving is not None and saving < self._saving * (1 - 1e-9):
-            trial.status, trial.reason = "over budget", f"it saved a factor of only {saving:,.1f}, against the plan"
+            trial.status = "over budget"
+            trial.reason = f"it saved a factor of only {saving:,.1f}, against the plan"
         else:
             trial.status = "finished"
 
@@ -129,7 +139,8 @@ class Search:
         log = self.log.trials
         wave, number = (log[-1].wave + 1, log[-1].number + 1) if log else (1, 1)
         seed = zlib.crc32(f"{self.variant.options.seed} {wave}".encode())
-        sampler, problem = Sampler(self.space, [trial.proposed for trial in self.ranked], seed), ""
+        sampler = Sampler(self.space, [trial.proposed for trial in self.ranked], seed)
+        problem = ""
         proposals = itertools.chain([] if log else [self.space.defaults], iter(sampler.propose, None))
         for proposed in itertools.islice(proposals, _MOST_PROPOSALS):
             values = self._budget.fitted(proposed) if self._budget else proposed
@@ -142,7 +153,8 @@ class Search:
                     number=number, run=self._numbered(number).folder_name, wave=wave, values=values, proposed=proposed
                 )
             )
-            number, count = number + 1, count - 1
+            number = number + 1
+            count = count - 1
             if not count:
                 return
         self.dead_end = "There are no further settings to try." if log else self._why_none(problem)

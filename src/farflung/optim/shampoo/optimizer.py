@@ -147,7 +147,8 @@ class Shampoo(Optimizer):
 
     def for_blocks(self, blocks: Iterable[Block]) -> "Shampoo":
         """An optimizer for only these of its blocks. It has its own state, and follows this one's options."""
-        part, kept = copy.copy(self), set(blocks)
+        part = copy.copy(self)
+        kept = set(blocks)
         part.state = defaultdict(dict)
         part._blocks = {
             n: [block for block in self._blocks_of(n) if block in kept] for n in range(len(self.param_groups))
@@ -181,7 +182,8 @@ class Shampoo(Optimizer):
         if given.weight_decay:
             decay = given.weight_decay * torch.stack([block.of(block.parameter) for block in blocks]).to(dtype)
             if not given.decoupled_weight_decay:
-                gradient, decay = gradient + decay, 0.0
+                gradient = gradient + decay
+                decay = 0.0
         if not preconditioner.observe(state, gradient, step, settings) and not self._warned:
             self._warned = True
             warnings.warn(

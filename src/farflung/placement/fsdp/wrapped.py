@@ -24,7 +24,8 @@ from farflung.nodes.placement import Placement
 from farflung.placement.spatial.boxes import all_of
 from farflung.placement.spatial.devices import Devices, Move
 
-_SHARD, _REPLICA = "<shard>", "<replica>"
+_SHARD = "<shard>"
+_REPLICA = "<replica>"
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -79,7 +80,8 @@ class LocalShards:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.module = model, nn.Module()
+        self.model = model
+        self.module = nn.Module()
         self.sharded = dict(model.named_parameters())
         self.parts = {name: nn.Parameter(local(each).data, each.requires_grad) for name, each in self.sharded.items()}
         for name, part in self.parts.items():
@@ -237,8 +239,10 @@ class FullySharded(Placement):
         ):
             cut = cast(Any, parameter).placements[0]
             # Seen as a matrix that begins at the sharded axis, a shard is a run of columns.
-            length, inner = parameter.shape[cut.dim], parameter.shape[cut.dim + 1 :].numel()
-            first, own = -(-length // inside.size) * inside.rank * inner, local(parameter)
+            length = parameter.shape[cut.dim]
+            inner = parameter.shape[cut.dim + 1 :].numel()
+            first = -(-length // inside.size) * inside.rank * inner
+            own = local(parameter)
             rows.append(
                 [span.start, max(1, length * inner), first, own.shape[cut.dim] * inner * bool(own.numel()), start]
             )
@@ -265,5 +269,6 @@ class FullySharded(Placement):
             return self._shards.owned.locate(self.whole_layout.names, positions, self.inside.rank)[1]
         tensors = torch.searchsorted(self._table[:, 0].contiguous(), positions, right=True) - 1
         start, columns, first, own_columns, own_start = self._table[tensors].T
-        row, column = (positions - start) // columns, (positions - start) % columns - first
+        row = (positions - start) // columns
+        column = (positions - start) % columns - first
         return (own_start + row * own_columns + column)[(column >= 0) & (column < own_columns)]

@@ -49,7 +49,9 @@ def cut(tensor: Tensor, box: Box, covering: Box | None = None) -> Tensor:
 
 def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> list[int]:
     """Strides without gaps: row-major, or with the axes in the order that the strides `like` have them."""
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step = 1
     for axis in sorted(range(len(shape)), key=lambda axis: (like[axis] if like else 0, -axis)):
-        strides[axis], step = step, step * max(1, shape[axis])
+        strides[axis] = step
+        step = step * max(1, shape[axis])
     return strides

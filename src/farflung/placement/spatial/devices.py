@@ -42,7 +42,9 @@ class Move:
 
 class Devices:
     def __init__(self, transport: Transport) -> None:
-        self.transport, self.index, self.count = transport, transport.rank, transport.size
+        self.transport = transport
+        self.index = transport.rank
+        self.count = transport.size
         self.bytes_sent = 0.0
         self.in_forward_pass = False
 
@@ -58,9 +60,13 @@ class Devices:
         return results
 
     def _move_together(self, moves: Sequence[tuple[Tensor, Move]]) -> list[Tensor]:
-        outgoing, incoming, arrivals, results = defaultdict(list), defaultdict(list), [], []
+        outgoing = defaultdict(list)
+        incoming = defaultdict(list)
+        arrivals = []
+        results = []
         for tensor, move in moves:
-            held, wanted = move.held[self.index], move.wanted[self.index]
+            held = move.held[self.index]
+            wanted = move.wanted[self.index]
             shape = shape_of(wanted)
             result = tensor.new_empty_strided(shape, move.strides) if move.strides else tensor.new_empty(shape)
             results.append(result.fill_(move.fill))
@@ -111,7 +117,8 @@ class Devices:
 class _Fetch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, devices: Devices, move: Move) -> Tensor:
-        ctx.devices, ctx.move = devices, move
+        ctx.devices = devices
+        ctx.move = move
         return devices.move(tensor, move)
 
     @staticmethod

@@ -21,7 +21,8 @@ def reshaped(func: Function, tile: Any, *args: Any, **kwargs: Any) -> Any:
     cuts = [box[axis].start * math.prod(tile.shape[axis + 1 :]) for box in tile.boxes]
     for new in range(result.ndim):
         grid = grid_along(new, result.ndim, tile.devices.count)
-        boxes, inner = boxes_of(tuple(result.shape), grid), math.prod(result.shape[new + 1 :])
+        boxes = boxes_of(tuple(result.shape), grid)
+        inner = math.prod(result.shape[new + 1 :])
         if math.prod(result.shape[:new]) == math.prod(tile.shape[:axis]) and cuts == [
             b[new].start * inner for b in boxes
         ]:
@@ -51,7 +52,8 @@ def indexed(func: Function, tile: Any, index: Any) -> Any:
     result = _outline(tile)[index]
     rest = [slice(None)] * (tile.ndim - sum(type(item) in (int, slice) for item in index))
     at = index.index(...) if ... in index else len(index)
-    grid, parts = [], iter(tile.grid)
+    grid = []
+    parts = iter(tile.grid)
     for item in (*index[:at], *rest, *index[at + 1 :]):
         if (count := 1 if item is None else next(parts)) > 1 and item != slice(None):
             return NotImplemented

@@ -37,7 +37,8 @@ def _batch_norm(
             running_mean.lerp_(mean.to(running_mean), momentum)
             running_var.lerp_(variance.to(running_var) * (count / (count - 1)), momentum)
     elif not training and running_mean is not None and running_var is not None:
-        mean, variance = running_mean.clone(), running_var
+        mean = running_mean.clone()
+        variance = running_var
     else:
         return NotImplemented
     inverse = (variance + eps).rsqrt()
@@ -47,7 +48,8 @@ def _batch_norm(
 @torch.no_grad()
 def _moments(tile: Tile) -> tuple[Tensor, Tensor]:
     """Each channel's mean and variance. Joining the devices' own moments avoids the cancellation in E[x²] - E[x]²."""
-    local, devices = tile.local.to(torch.promote_types(tile.dtype, torch.float32)), tile.devices
+    local = tile.local.to(torch.promote_types(tile.dtype, torch.float32))
+    devices = tile.devices
     moments = local.new_zeros(devices.count, 2, local.shape[1])
     if local.numel():
         moments[devices.index] = torch.stack(torch.var_mean(local, _all_but_channels(local), correction=0))
@@ -72,7 +74,9 @@ class _Normalise(torch.autograd.Function):
         count: int,
     ) -> Tensor:
         scale = inverse if weight is None else inverse * weight
-        ctx.statistics, ctx.devices, ctx.count = [_by_channel(v, local) for v in (mean, inverse, scale)], devices, count
+        ctx.statistics = [_by_channel(v, local) for v in (mean, inverse, scale)]
+        ctx.devices = devices
+        ctx.count = count
         ctx.save_for_backward(local)
         result = (local - ctx.statistics[0]).mul_(ctx.statistics[2])
         return (result if bias is None else result.add_(_by_channel(bias, local))).to(local.dtype)
@@ -80,9 +84,13 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         ctx.devices.require_plain_backward()
-        (local,), (mean, inverse, scale), needed = ctx.saved_tensors, ctx.statistics, ctx.needs_input_grad
-        axes, normalised = _all_but_channels(local), (local - mean).mul_(inverse)
-        of_weight, of_bias = (gradient * normalised).sum(axes), gradient.sum(axes, dtype=normalised.dtype)
+        (local,) = ctx.saved_tensors
+        mean, inverse, scale = ctx.statistics
+        needed = ctx.needs_input_grad
+        axes = _all_but_channels(local)
+        normalised = (local - mean).mul_(inverse)
+        of_weight = (gradient * normalised).sum(axes)
+        of_bias = gradient.sum(axes, dtype=normalised.dtype)
         if ctx.count and needed[0]:
             along, level = ctx.devices.sum(torch.stack([of_weight, of_bias])) / ctx.count
             gradient = normalised.mul_(-_by_channel(along, local)).sub_(_by_channel(level, local)).add_(gradient)

@@ -50,7 +50,10 @@ class Tile(Tensor):
         viewing: "Tile | None" = None,
     ) -> "Tile":
         tile = without_storage(cls, shape, strides, dtype=local.dtype, device=local.device)
-        tile.local, tile.grid, tile.boxes, tile.devices = local, grid, boxes_of(tuple(shape), grid), devices
+        tile.local = local
+        tile.grid = grid
+        tile.boxes = boxes_of(tuple(shape), grid)
+        tile.devices = devices
         tile.copies = _Copies() if viewing is None else viewing.copies
         tile._follow_local()
         return tile

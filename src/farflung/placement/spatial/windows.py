@@ -183,7 +183,9 @@ def _pooled(tile: Tile, windows: list[Window], ceil_mode: bool, pool: Callable[[
 class _Pool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, devices: Devices, halo: Move, pool: Function, shape: Sequence[int]) -> Tensor:
-        ctx.devices, ctx.halo, ctx.pool = devices, halo, pool
+        ctx.devices = devices
+        ctx.halo = halo
+        ctx.pool = pool
         ctx.save_for_backward(local)
         inputs = devices.move(local, halo)
         return pool(inputs) if inputs.numel() else local.new_zeros(shape)

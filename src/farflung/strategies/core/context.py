@@ -101,8 +101,12 @@ class Context:
         optimizer: MakeOptimizer | Optimizer | None,
         adopt: Callable[[Optimizer, Nodes, Tensor], NodeOptimizers] = AdoptedOptimizer,
     ) -> None:
-        self.comm, self.threads, self.plan = comm, threads, plan
-        self.node_ids, self.num_nodes, self.layout = comm.ids[: len(nodes)], comm.num_nodes, nodes.layout
+        self.comm = comm
+        self.threads = threads
+        self.plan = plan
+        self.node_ids = comm.ids[: len(nodes)]
+        self.num_nodes = comm.num_nodes
+        self.layout = nodes.layout
         self.placement = nodes.placement
         self.attendance: Attendance | None = None
         self.up_to_date: Sequence[int] = ()
@@ -122,7 +126,9 @@ class Context:
         self.begin_step(0, 0.0)
 
     def begin_step(self, step: int, lr: float) -> None:
-        self.step, self.lr, self.comm.ledger.step = step, lr, step
+        self.step = step
+        self.lr = lr
+        self.comm.ledger.step = step
         self._grads, self.has_grad, self.counts = self.nodes.grads, self.nodes.has_grad, self.nodes.counts
         self.curves: list[tuple[str, Tensor]] = []
 
@@ -275,7 +281,8 @@ class Context:
 
     def draw_positions(self, count: int, *key: int | str) -> Tensor:
         """`count` different positions in a whole row, fixed by the run's seed and `key`."""
-        size, generator = self.placement.whole_layout.size, self.generator(*key)
+        size = self.placement.whole_layout.size
+        generator = self.generator(*key)
         if 4 * count > size:
             return torch.randperm(size, generator=generator)[:count]
         chosen = torch.empty(0, dtype=torch.int64)

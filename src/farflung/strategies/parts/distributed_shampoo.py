@@ -25,12 +25,15 @@ class SharedStep(Stage):
     traffic_key = same_in_every_step
 
     def __init__(self, group_size: int | None, gathered: Gathered | None, dtype: GatherDtype | None) -> None:
-        self.group_size, self.gathered, self.dtype = group_size, gathered, dtype
+        self.group_size = group_size
+        self.gathered = gathered
+        self.dtype = dtype
 
     def start(self, ctx: Context) -> None:
         self.per_node.shampoo = None
         if isinstance(optimizer := ctx.optimizers.first, Shampoo):
-            group_size, gathered = self.group_size or ctx.num_nodes, self.gathered or "updates"
+            group_size = self.group_size or ctx.num_nodes
+            gathered = self.gathered or "updates"
             self.per_node.shampoo = DistributedShampoo(ctx, optimizer, group_size, gathered, self.dtype)
         elif self.group_size or self.gathered or self.dtype:
             raise BadInputError("The strategy's shampoo options need the optimizer shampoo or soap. Choose one.")
@@ -82,7 +85,8 @@ class DistributedShampoo:
         self._shard_of_row = [node % group_size for node in ctx.node_ids]
         self._parts = {shard: whole.for_blocks(self._shards[shard]) for shard in sorted(set(self._shard_of_row))}
         self._tensors = ctx.optimizers.tensors(0)
-        self._as_updates, self._dtype = gathered == "updates", DTYPES[dtype] if dtype else ctx.params.dtype
+        self._as_updates = gathered == "updates"
+        self._dtype = DTYPES[dtype] if dtype else ctx.params.dtype
 
     def step(self, ctx: Context) -> None:
         ctx.offer_gradients()

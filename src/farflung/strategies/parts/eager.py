@@ -27,7 +27,8 @@ class EagerSync(OuterSync):
     def __call__(self, ctx: Context) -> None:
         for index, part in enumerate(self.parts):
             if self.ended(ctx, index):
-                everyone, own = list(range(ctx.num_nodes)), part.of(self.outer.anchor) - part.of(ctx.params)
+                everyone = list(range(ctx.num_nodes))
+                own = part.of(self.outer.anchor) - part.of(ctx.params)
                 mean = self._received(ctx, earlier) if (earlier := self._take(index)) else 0
                 self._keep(self.prepare(ctx, index, everyone))
                 self._apply(ctx, index, everyone, mean + (own - part.of(self.per_node.last)) / ctx.num_nodes)

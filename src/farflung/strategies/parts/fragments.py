@@ -21,11 +21,13 @@ class Fragments:
 
     def __init__(self, count: int | None = None, pattern: Pattern = "strided", most: int = 4) -> None:
         self.most = checked("most", most, Count)
-        self.count, self.pattern = checked("fragments", count, Count | None), checked("pattern", pattern, Pattern)
+        self.count = checked("fragments", count, Count | None)
+        self.pattern = checked("pattern", pattern, Pattern)
 
     def __call__(self, layout: FlatLayout) -> list[list[int]]:
         """Each fragment's tensors, by index."""
-        names, filled = layout.names, [index for index, shape in enumerate(layout.shapes) if shape.numel()]
+        names = layout.names
+        filled = [index for index, shape in enumerate(layout.shapes) if shape.numel()]
         by_layer = itertools.groupby(filled, lambda index: names[index].rpartition(".")[0] or names[index])
         layers = [list(indices) for _, indices in by_layer]
         if (count := self.count or min(self.most, len(layers))) > len(layers):

@@ -37,7 +37,8 @@ class Mix(Stage):
     needs_all_nodes = True
 
     def __init__(self, topology: Any = "ring", weights: Weights = "metropolis") -> None:
-        self.topology, self.weights = topologies.read_topology(topology), checked("weights", weights, Weights)
+        self.topology = topologies.read_topology(topology)
+        self.weights = checked("weights", weights, Weights)
 
     def start(self, ctx: Context) -> None:
         if self.topology == topologies.MATCHINGS:

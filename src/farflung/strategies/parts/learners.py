@@ -63,9 +63,12 @@ class Learners(Stage):
         self.coding = Coding(ctx.layout, self._fragments, self._codec, ctx.params, ctx.placement)
         self._nodes = ctx.nodes
         self._seed = ctx.plan.seed
-        own, shape = self.per_node, (len(ctx.params), len(self.coding.fragments))
-        own.anchor, own.error = ctx.params.clone(), torch.zeros_like(ctx.params) if self._codec else None
-        own.steps, own.tokens = torch.zeros(shape, dtype=torch.int64, device="cpu"), ctx.counts.new_zeros(shape)
+        own = self.per_node
+        shape = (len(ctx.params), len(self.coding.fragments))
+        own.anchor = ctx.params.clone()
+        own.error = torch.zeros_like(ctx.params) if self._codec else None
+        own.steps = torch.zeros(shape, dtype=torch.int64, device="cpu")
+        own.tokens = ctx.counts.new_zeros(shape)
         own.sent = torch.zeros(shape, dtype=torch.bool, device="cpu")
         own.states = _OwnStates(types.SimpleNamespace() for _ in ctx.node_ids)
 
@@ -81,8 +84,11 @@ class Learners(Stage):
 
     def send(self, row: int, fragment: int, node_step: int) -> Packet:
         """Gives a node's update of that fragment. `node_step` counts all the steps that the node has taken."""
-        own, part, coding = self.per_node, self.coding.fragments[fragment], self.coding
-        weights, steps = part.of(self._nodes.params[row]), int(own.steps[row, fragment])
+        own = self.per_node
+        part = self.coding.fragments[fragment]
+        coding = self.coding
+        weights = part.of(self._nodes.params[row])
+        steps = int(own.steps[row, fragment])
         values = self._on_round_end(
             Learner(self._nodes.ids[row], weights, part.of(own.anchor[row]), steps, own.states[row])
         )
@@ -102,7 +108,8 @@ class Learners(Stage):
         return Packet(self.per_node.tokens.new_empty(2), self.coding.empty_payload(fragment))
 
     def receive(self, row: int, fragment: int, weights: Tensor) -> None:
-        own, nodes = self.per_node, self._nodes
+        own = self.per_node
+        nodes = self._nodes
         self.coding.fragments[fragment].put(weights[None], own.anchor[row, None], slice(None))
         self.coding.fragments[fragment].put(weights[None], nodes.params[row, None], slice(None))
         nodes.round_narrow(row)
@@ -110,7 +117,8 @@ class Learners(Stage):
 
     def unsent(self, row: int, on_their_way: Iterable[int] = ()) -> Tensor:
         """[D]: how far the node has moved in the fragments of which the server has no update yet."""
-        moved, sent = self.per_node.anchor[row] - self._nodes.params[row], self.per_node.sent[row].tolist()
+        moved = self.per_node.anchor[row] - self._nodes.params[row]
+        sent = self.per_node.sent[row].tolist()
         for fragment in {index for index, is_sent in enumerate(sent) if is_sent} - {*on_their_way}:
             for span in self.coding.fragments[fragment].spans:
                 moved[span] = 0

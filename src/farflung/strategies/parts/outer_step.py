@@ -66,7 +66,8 @@ class OuterOptimizer:
     """
 
     def __init__(self, step: OuterStep, anchors: Tensor, ctx: Context) -> None:
-        self._names, rows = ctx.layout.names, anchors.view(-1, ctx.layout.size)
+        self._names = ctx.layout.names
+        rows = anchors.view(-1, ctx.layout.size)
         self._tensors = [[nn.Parameter(view) for view in ctx.layout.views(row)] for row in rows]
         self._device = anchors.device
         owners = ctx.node_ids if anchors.ndim > 1 else ["all"]
@@ -91,7 +92,8 @@ class OuterOptimizer:
 
         `number` tells this step's random stream from those of the fragment's other steps.
         """
-        optimizer, tensors = self._optimizers[row], self._tensors[row]
+        optimizer = self._optimizers[row]
+        tensors = self._tensors[row]
         for index, part in zip(fragment.tensors, gradient.split(fragment.sizes), strict=True):
             tensors[index].grad = part.view_as(tensors[index])
         if self._schedule:

@@ -140,7 +140,8 @@ class OuterSync(Sync[Prepared]):
     def rests_at(self, step: int) -> bool:
         if type(self.rounds) is not Every or type(self).ended is not OuterSync.ended:
             return False
-        h, count = self.rounds.h, len(self.parts)
+        h = self.rounds.h
+        count = len(self.parts)
         return all((step - ago - index * h // count) % h for index in range(count) for ago in (0, self.delay))
 
     def __call__(self, ctx: Context) -> None:

@@ -25,8 +25,12 @@ class Reduction:
     """
 
     def __init__(self, ctx: Context, fragment: Fragment, codec: Codec | None, rule: Aggregator, overlap: bool) -> None:
-        self._lossy, self._codec, self._rule, self._overlap = codec is not None, codec or Cast(), rule, overlap
-        self._threads, self._sizes = ctx.threads, fragment.sizes
+        self._lossy = codec is not None
+        self._codec = codec or Cast()
+        self._rule = rule
+        self._overlap = overlap
+        self._threads = ctx.threads
+        self._sizes = fragment.sizes
         self._spares_memory = ctx.placement.parts is not None
         self._key: Key = (ctx.plan.seed, "codec", *fragment.whole_tensors[:1])
         self._feeds_back = self._lossy and self._codec.feeds_back_mean and type(rule) is Mean
@@ -63,7 +67,9 @@ class Reduction:
         return comm.start_reduce(rows, [0] * comm.num_nodes, lambda received: nothing, torch.clone, self._overlap)
 
     def _by_piece(self, comm: Comm, rows: Tensor, key: Key) -> Pending[Tensor]:
-        size, nodes, first = rows.shape[1], comm.num_nodes, comm.ids.start
+        size = rows.shape[1]
+        nodes = comm.num_nodes
+        first = comm.ids.start
         count = min(nodes, size)  # With more nodes than numbers, the further pieces would be empty.
         wire = self._wire(torch.Size([length := -(-size // count)]))
         threads = Threads() if self._overlap else self._threads
@@ -89,7 +95,9 @@ class Reduction:
         return comm.start_reduce(messages, [wire.size] * count, reduce, decode, self._may_overlap([wire]))
 
     def _by_tensor(self, comm: Comm, rows: Tensor, key: Key) -> Pending[Tensor]:
-        wires, shares, ours = list(map(self._wire, self._shapes)), [0] * comm.num_nodes, dict[int, Tensor]()
+        wires = list(map(self._wire, self._shapes))
+        shares = [0] * comm.num_nodes
+        ours = dict[int, Tensor]()
         for index, end in enumerate(itertools.accumulate(self._sizes)):
             owner = (end - self._sizes[index] // 2 - 1) * comm.num_nodes // rows.shape[1]  # By its middle.
             shares[owner] += wires[index].size
@@ -123,7 +131,8 @@ class Reduction:
         return comm.start_gather_all([messages], reduce, self._overlap, rows.shape[1] * rows.itemsize)
 
     def _aggregated(self, received: Tensor, tensors: list[int]) -> list[Tensor]:
-        wires, results = [self._wire(self._shapes[index]) for index in tensors], []
+        wires = [self._wire(self._shapes[index]) for index in tensors]
+        results = []
         for index, wire, packed in zip(tensors, wires, received.split([wire.size for wire in wires], 1), strict=True):
             if isinstance(rule := self._rules[index], Mean) and is_linear(rule):
                 results.append(rule.of_total(wire.total(packed), len(packed)).flatten())

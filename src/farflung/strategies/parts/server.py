@@ -33,11 +33,17 @@ class Server:
     """
 
     def __init__(self, ctx: Context, coding: Coding, outer_step: OuterStep) -> None:
-        self.num_nodes, self.steps, self.state = ctx.num_nodes, 0, types.SimpleNamespace()
-        self._whole, self._fragment, self._curves = ctx.params[0].clone(), coding.fragments[0], list[Any]()
+        self.num_nodes = ctx.num_nodes
+        self.steps = 0
+        self.state = types.SimpleNamespace()
+        self._whole = ctx.params[0].clone()
+        self._fragment = coding.fragments[0]
+        self._curves = list[Any]()
         self._optimizer = OuterOptimizer(outer_step, self._whole, ctx)
         self._lent: list[Tensor] = []
-        self._layout, self._model, self._seed = ctx.layout, ctx.model, ctx.plan.seed
+        self._layout = ctx.layout
+        self._model = ctx.model
+        self._seed = ctx.plan.seed
 
     @property
     def weights(self) -> Tensor:
@@ -56,7 +62,8 @@ class Server:
         if not isinstance(gradient, Tensor) or gradient.shape != (size,):
             raise BadInputError(f"server.step takes a tensor of the shape of server.weights, {[size]}.")
         self._optimizer.step(gradient.to(self._whole), self._fragment, 0, self.steps)
-        self.steps, self._lent = self.steps + 1, []
+        self.steps = self.steps + 1
+        self._lent = []
 
     def generator(self, *key: int | str) -> torch.Generator:
         """A random stream fixed by the run's seed and `key`, such as `steps`, so the same in every process."""
@@ -71,14 +78,16 @@ class Server:
 
     def _call(self, method: Callable[..., None], fragment: Fragment, *arguments: Any) -> None:
         """A rule that changes `weights` in place, and takes no step after that, means to change φ."""
-        self._fragment, self._lent = fragment, []
+        self._fragment = fragment
+        self._lent = []
         method(self, *arguments)
         if not all(torch.allclose(lent, fragment.of(self._whole), 0, 0, equal_nan=True) for lent in self._lent):
             raise BadInputError(_ONLY_BY_STEP)
         self._lent = []
 
     def _aggregate(self, rule: Direction | Mean, deltas: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
-        dtype, part = torch.promote_types(deltas[0].dtype, torch.float32), self._fragment
+        dtype = torch.promote_types(deltas[0].dtype, torch.float32)
+        part = self._fragment
         shares = deltas[0].new_tensor(weights, dtype=dtype) / sum(weights)
         names = [self._layout.names[index] for index in part.tensors]
         pairs = zip(names, zip(*(delta.split(part.sizes) for delta in deltas), strict=True), strict=True)
@@ -92,7 +101,8 @@ class Server:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._whole.copy_(saved["weights"])
         self._optimizer.load_state_dict(saved["optimizer"])
-        self.steps, self.state = saved["steps"], types.SimpleNamespace(**map_tensors(torch.clone, saved["state"]))
+        self.steps = saved["steps"]
+        self.state = types.SimpleNamespace(**map_tensors(torch.clone, saved["state"]))
 
 
 class Serving(Stage):
@@ -107,12 +117,16 @@ class Serving(Stage):
         before_reply: Callable[[Server], None],
         before_result: Callable[[Server], None],
     ) -> None:
-        self._learners, self._outer_step = learners, outer_step
-        self._start, self._on_arrival, self._before_reply = start, on_arrival, before_reply
+        self._learners = learners
+        self._outer_step = outer_step
+        self._start = start
+        self._on_arrival = on_arrival
+        self._before_reply = before_reply
         self._before_result = before_result
 
     def start(self, ctx: Context) -> None:
-        self._coding, self._ledger = self._learners.coding, ctx.comm.ledger
+        self._coding = self._learners.coding
+        self._ledger = ctx.comm.ledger
         self._ctx = ctx
         self._server = self.shared.server = Server(ctx, self._coding, self._outer_step)
         self.shared.steps_at_reply = [[0] * len(self._coding.fragments) for _ in range(ctx.num_nodes)]
@@ -154,7 +168,8 @@ class Serving(Stage):
         self._server._optimizer.seeds_globals = False
 
     def arrive(self, node: int, fragment: int, packet: Packet) -> None:
-        server, counts = self._server, self.shared.staleness
+        server = self._server
+        counts = self.shared.staleness
         staleness = server.steps - self.shared.steps_at_reply[node][fragment]
         counts.update(arrivals=counts["arrivals"] + 1, total=counts["total"] + staleness)
         counts["most"] = max(counts["most"], staleness)
@@ -194,7 +209,8 @@ class Serving(Stage):
         return [self.reply(node, fragment) for fragment in range(len(self._coding.fragments))]
 
     def take_curves(self) -> list[tuple[str, Tensor]]:
-        curves, self._server._curves = self._server._curves, []
+        curves = self._server._curves
+        self._server._curves = []
         return curves
 
     def findings(self) -> dict[str, Any]:
