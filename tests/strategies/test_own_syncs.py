@@ -6,7 +6,7 @@ from helpers import assert_same, perceptron, points, train
 from own_syncs import TwoSyncs
 
 import farflung
-from farflung.strategies import Step
+from farflung.strategies import Every, Step, Sync
 
 
 def test_a_node_in_an_outage_is_left_out_of_a_users_sync():
@@ -39,3 +39,29 @@ def test_a_stage_that_communicates_outside_a_round_is_named():
     train(perceptron(), points(40), strategy=Undeclared(), max_steps=2)
     with pytest.raises(farflung.BadInputError, match="The stage average communicates outside a round"):
         train(perceptron(), points(40), strategy=Undeclared(), max_steps=2, outage_probability=0.1)
+
+
+class Everyone(Sync):
+    def prepare(self, ctx, fragment, members):
+        return ctx.comm.mean(ctx.params)
+
+    def commit(self, ctx, prepared):
+        ctx.params = prepared
+
+
+class Forgetful(Everyone):
+    def prepare(self, ctx, fragment, members):
+        self.mean = ctx.comm.among(members).mean(ctx.params[ctx.rows_of(members)])
+
+
+@pytest.mark.parametrize(
+    ("sync", "message"),
+    [(Everyone, "node 2, which is no member of this round"), (Forgetful, "Forgetful.prepare gave None")],
+)
+def test_a_sync_that_would_give_a_wrong_result_stops_the_run(sync, message):
+    class Mistaken(farflung.Strategy):
+        def stages(self):
+            return [Step(), sync(Every(2))]
+
+    with pytest.raises(farflung.BadInputError, match=message):
+        train(perceptron(), points(40), strategy=Mistaken(), max_steps=2, outages={2: [1]})

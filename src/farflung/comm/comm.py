@@ -1,11 +1,12 @@
 """The operations that strategies communicate with. Tensors have a leading axis of this process's K nodes."""
 
 import bisect
+import contextlib
 import copy
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from farflung._util.threads import Threads, numbers_at_once, split_evenly
 from farflung.comm.graph import Graph, mix_rows
 from farflung.comm.ledger import Collective, Ledger, Operation, Purpose, pack, pack_groups
 from farflung.comm.transport import Pending, Transport, Value, finished, swap_packed
-from farflung.errors import RunFailedError
+from farflung.errors import BadInputError, RunFailedError
 
 _NUMBERS_PER_BLOCK = 2**18
 
@@ -40,6 +41,7 @@ class Comm:
         self._threads = threads
         self._members: Sequence[int] | None = None
         self._of_everyone: list[range] | None = None
+        self._absent: set[int] = set()  # Ids in the whole run.
         self._hold(split_evenly(num_nodes, transport.size))
 
     @property
@@ -64,6 +66,22 @@ class Comm:
         fewer = copy.copy(self)
         fewer._narrow(self.run_ids(nodes), nodes, self._held)
         return fewer
+
+    @contextlib.contextmanager
+    def only_for(self, members: Sequence[int]) -> Iterator[None]:
+        """Inside it, an operation that involves any other node raises."""
+        self._absent = {*self.run_ids(range(self.num_nodes))} - {*self.run_ids(members)}
+        try:
+            yield
+        finally:
+            self._absent = set()
+
+    def _require_present(self, nodes: Iterable[int]) -> None:
+        if self._absent and (absent := self._absent.intersection(self.run_ids(list(nodes)))):
+            raise BadInputError(
+                f"The strategy communicates with node {min(absent)}, which is no member of this round. "
+                "In prepare, communicate through ctx.comm.among(members)."
+            )
 
     def _narrow(self, members: Sequence[int], nodes: Sequence[int], held: list[range]) -> None:
         self._members = members
@@ -317,6 +335,8 @@ class Comm:
     def _fetch(self, rows: Tensor, graph: Graph) -> tuple[Tensor, Tensor]:
         """The rows of neighbours in other processes, each once, and where each edge's sender is in [rows; those]."""
         payload = self._row_bytes(rows)
+        if self._absent:
+            self._require_present(graph.senders.tolist() + graph.receivers.tolist())
         edges, absent = graph.part_of or (graph.pattern, None)
         if self._members is not None:
             edges = pack(self.run_ids(graph.senders.tolist()), self.run_ids(graph.receivers.tolist()))
@@ -342,6 +362,7 @@ class Comm:
         self, operation: Operation, payload: int, groups: Sequence[Sequence[int]] | None = None
     ) -> Collective:
         """A ring all-reduce or a gather, among all nodes or inside each group."""
+        self._require_present(range(self.num_nodes) if groups is None else itertools.chain.from_iterable(groups))
         if self.via_server and groups is None:
             clients = pack_groups([self.run_ids(range(self.num_nodes))])
             reply = payload * (1 if operation == "ring" else self.num_nodes - 1)

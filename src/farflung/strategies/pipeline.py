@@ -55,7 +55,7 @@ class Pipeline:
         except OutsideRoundError:
             raise BadInputError(
                 f"The stage {state.name_of(self.stages[self.position])} communicates outside a round, so it cannot go "
-                "on while nodes are absent. Derive it from Sync, and communicate in its prepare."
+                "on while nodes are absent. Communicate only in the prepare of a Sync."
             ) from None
         finally:
             ledger.is_closed = False

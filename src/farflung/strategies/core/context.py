@@ -250,10 +250,8 @@ class Context:
             members = self.present(number)
             return prepare(members) if members else None
 
-    def rows_of(self, members: list[int]) -> list[int] | slice:
-        """An index into [K, ...] tensors, of those `members` that this process holds."""
-        if len(members) == self.num_nodes:
-            return slice(None)
+    def rows_of(self, members: list[int]) -> list[int]:
+        """The rows of those `members` that this process holds. Indexing with them copies, so assign to change them."""
         return [node - self.node_ids.start for node in members if node in self.node_ids]
 
     def for_rows(self, function: Callable[[slice], list[Tensor] | None]) -> list[Tensor]:

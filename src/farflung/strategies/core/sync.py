@@ -5,6 +5,7 @@ from typing import Generic, Protocol, TypeVar
 
 from torch import Tensor
 
+from farflung.errors import BadInputError
 from farflung.strategies.core.base import Stage
 from farflung.strategies.core.context import Context
 
@@ -64,4 +65,14 @@ class Sync(Stage, Generic[Message]):
         number = self.ended(ctx, fragment)
         if not number:
             return None
-        return ctx.take_round(number, fragment, functools.partial(self.prepare, ctx, fragment))
+        return ctx.take_round(number, fragment, functools.partial(self._prepare_among, ctx, fragment))
+
+    def _prepare_among(self, ctx: Context, fragment: int, members: list[int]) -> Message:
+        with ctx.comm.only_for(members):
+            prepared = self.prepare(ctx, fragment, members)
+        if prepared is None:
+            raise BadInputError(
+                f"{type(self).__name__}.prepare gave None. Return what commit needs, and keep none of it on the stage, "
+                "since an attempt may be thrown away."
+            )
+        return prepared

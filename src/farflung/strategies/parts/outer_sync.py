@@ -165,7 +165,7 @@ class OuterSync(Sync[Prepared]):
     def prepare(self, ctx: Context, fragment: int, members: list[int]) -> Prepared:
         """Sends the members' changes. It counts that traffic and may overwrite `ctx.grads`, but changes no state."""
         part = self.parts[fragment]
-        here = ctx.rows_of(members)
+        here = _index_of(ctx, members)
         outer = self.outer
         returning = ({*members} & {*self.shared.behind.get(fragment, ())}) - {*ctx.up_to_date}
         if returning:
@@ -195,14 +195,14 @@ class OuterSync(Sync[Prepared]):
     def _received(self, ctx: Context, prepared: Prepared) -> Tensor:
         delta = prepared.delta.wait().to(ctx.params.dtype)
         if prepared.error:
-            here = ctx.rows_of(prepared.members)
+            here = _index_of(ctx, prepared.members)
             self.parts[prepared.fragment].put(prepared.error.wait(), self.per_node.error, here)
         return delta
 
     def _apply(self, ctx: Context, fragment: int, members: list[int], delta: Tensor) -> None:
         part = self.parts[fragment]
         outer = self.outer
-        here = ctx.rows_of(members)
+        here = _index_of(ctx, members)
         norms = ctx.placement.norms(torch.linalg.vector_norm(delta, dim=-1, keepdim=True))[..., 0]
         ctx.log("outer_gradient_norm", norms)
         done = max(0, ctx.step - self.delay - (ctx.period or 1))
@@ -224,3 +224,8 @@ class OuterSync(Sync[Prepared]):
         sent = self.shared.in_flight.pop(fragment, None)
         error = self.per_node.in_flight.pop(fragment, None)
         return Prepared(fragment, sent["members"], sent["delta"], error) if sent else None
+
+
+def _index_of(ctx: Context, members: list[int]) -> list[int] | slice:
+    """Gives the members' rows. Where all nodes are present it is a slice, which spares a copy of the weights."""
+    return slice(None) if len(members) == ctx.num_nodes else ctx.rows_of(members)
