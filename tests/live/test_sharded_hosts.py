@@ -7,12 +7,13 @@ import signal
 import pytest
 import resuming
 from children import on_ranks, started_ranks
-from helpers import points, seeded
+from helpers import points, read_metrics, seeded
 from live_runs import TOKEN, Cluster, at_point, until
 from own_syncs import TwoSyncs
 from torch import nn
 
 import farflung
+from farflung.cli.main import main
 from farflung.runfolder.members import read_members
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:In a live run")]
@@ -65,6 +66,21 @@ def test_a_host_that_loses_one_rank_leaves_as_one_and_returns_with_an_empty_disk
     members = [(change.nodes, change.healed) for change in read_members(tmp_path / "returned").changes]
     assert members == [([0, 1], []), ([0], []), ([0], [1]), ([0, 1], [])]
     resuming.assert_same_run(run(replay=tmp_path / "steady"), results[0], 1e-9)
+
+
+def test_an_interrupted_host_takes_its_leave_before_its_workers_are_ended(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        cluster.coordinator("--heartbeat-timeout 60 --fill-time 1")
+        words = (
+            f"train --model mlp --num-nodes 2 --nodes 0 --join {cluster.address} --devices-per-node 2 "
+            f"--sharding weights --max-steps 100000 --strategy.h 2 --log-interval 1 --val-size 8 --out {tmp_path}/host"
+        )
+        host = cluster.start("host", lambda: main(words.split()))
+        until(lambda: (tmp_path / "host" / "metrics.jsonl").exists() and len(read_metrics(tmp_path / "host")) > 4)
+        os.kill(host.pid, signal.SIGINT)
+        assert host.outcome() == 130
+        cluster.hears("coordinator", "has left")
+        assert "silent" not in cluster.said("coordinator")
 
 
 def test_a_sharded_host_that_saved_in_mid_step_goes_on_with_one_device(tmp_path, monkeypatch):

@@ -18,13 +18,14 @@ import torch
 
 from farflung._util.process import Child, Interrupts
 from farflung.comm.torchrun import LOOPBACK
-from farflung.errors import BadInputError, FarflungError, PeerLostError, RunFailedError
+from farflung.errors import BadInputError, FarflungError, Interrupted, PeerLostError, RunFailedError
 from farflung.launch import pickling
 from farflung.monitoring.observer import Observer, StepInfo
 from farflung.training.job import Job
 from farflung.training.results import Outcome
 
 _SECONDS_TO_FIND_THE_CAUSE = 3.0
+_SECONDS_TO_LEAVE = 10.0
 _SENDING = threading.Lock()  # The news of a live run come from another thread.
 
 
@@ -123,6 +124,9 @@ class Workers:
                 kind, *content = self._receive(rank)
                 if kind == "done":
                     outcomes[rank] = content[0]
+                elif kind == "failed" and isinstance(content[0], Interrupted):
+                    self._let_finish(set(range(self.count)) - {rank})
+                    raise content[0]
                 elif kind == "failed":
                     raise self._cause(rank, content[0])
                 elif kind == "stepped":
@@ -147,6 +151,13 @@ class Workers:
             self._send(rank, node)
         answers = [self._receive(rank) for rank in ranks]
         return answers[0][0]
+
+    def _let_finish(self, ranks: set[int]) -> None:
+        """Waits for these workers' last reports. One that is ended sooner could not take leave of a live run."""
+        while ranks and (ready := self._ready(sorted(ranks), _SECONDS_TO_LEAVE)):
+            kind, *_ = self._receive(ready[0])
+            if kind in ("failed", "done"):
+                ranks.remove(ready[0])
 
     def _cause(self, rank: int, error: BaseException) -> BaseException:
         """A worker that lost a peer is a witness. The cause is what happened to that peer."""
