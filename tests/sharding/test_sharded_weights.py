@@ -183,15 +183,16 @@ def test_a_failure_on_one_device_ends_the_run_on_all(workers):
 
 
 class Centering(nn.Module):
-    def __init__(self):
+    def __init__(self, persistent):
         super().__init__()
-        self.register_buffer("center", torch.zeros(()))
+        self.register_buffer("center", torch.zeros(()), persistent=persistent)
 
     def forward(self, inputs):
         self.center.lerp_(inputs.mean().detach(), 0.1)
         return inputs
 
 
-def test_a_buffer_that_follows_the_batch_is_refused(workers):
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_buffer_that_follows_the_batch_is_refused(workers, persistent):
     with pytest.raises(farflung.BadInputError, match=r"computes its buffer 0\.center from the batch"):
-        train(farflung.DDP(), workers, model=lambda: nn.Sequential(Centering(), normalized()), **SHARDED)
+        train(farflung.DDP(), workers, model=lambda: nn.Sequential(Centering(persistent), normalized()), **SHARDED)

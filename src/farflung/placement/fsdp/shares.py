@@ -122,12 +122,12 @@ class _Sum(torch.autograd.Function):
 
 
 class BufferWatch:
-    """Notes the stored buffers before a pass, so that devices which skip a layer can get what the others did to it."""
+    """Notes the buffers before a pass, so that devices which skip a layer can get what the others did to it."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        stored = module.state_dict().keys() if next(module.buffers(), None) is not None else ()
-        self._before = {name: each.clone() for name, each in module.named_buffers() if name in stored}
+        self._before = {name: each.clone() for name, each in module.named_buffers()}
+        self._stored = set(module.state_dict()) if self._before else set()
 
     @torch.no_grad()
     def align(self, devices: Devices) -> None:
@@ -135,8 +135,15 @@ class BufferWatch:
         if not self._before:
             return
         buffers = {name: self._module.get_buffer(name) for name in self._before}
-        changed = [name for name, buffer in buffers.items() if not torch.equal(buffer, self._before[name])]
-        everyone = devices.transport.share(changed)
+        # One that is not stored and has changed its form is a cache, such as a table of positions for longer texts.
+        caches = [name for name in buffers.keys() - self._stored if not _same_form(buffers[name], self._before[name])]
+        changed = [
+            name for name in buffers if name not in caches and not torch.equal(buffers[name], self._before[name])
+        ]
+        reports = devices.transport.share({"caches": caches, "changed": changed})
+        all_caches = {name for report in reports for name in report["caches"]}
+        everyone = [[name for name in report["changed"] if name not in all_caches] for report in reports]
+        changed = everyone[devices.index]
         sources = {name: device for device, names in reversed(list(enumerate(everyone))) for name in names}
         arriving = {name: torch.empty_like(self._before[name]) for name in sources if sources[name] != devices.index}
         outgoing = [buffers[name] for name in sources if name not in arriving]
@@ -158,6 +165,10 @@ class BufferWatch:
             on_all_ranks(devices.transport, require_same_shapes)
             swap_packed(devices.transport, dict.fromkeys(peers, outgoing), incoming)
             on_all_ranks(devices.transport, take_over)
+
+
+def _same_form(now: Tensor | None, before: Tensor) -> bool:
+    return now is not None and (now.shape, now.dtype) == (before.shape, before.dtype)
 
 
 def _depends_on_the_share(name: str) -> BadInputError:
