@@ -56,7 +56,10 @@ def _replay(typed: dict[str, Any], started: float) -> bool | None:
     stored = RunFolder(run := Path(typed.pop("run")).expanduser()).read_config()
     log = read_actions(run) or log_to_replay(run)
     if not stored:
-        raise BadInputError(f"{run} has no {CONFIG}. Copy it from another host of the run.")
+        raise BadInputError(
+            f"{run} has no {CONFIG}. Copy it from another host of the run. If your own loop made the run, "
+            "give its folder to wrap as replay."
+        )
     trust = typed.pop("trust", False)
     require_trust(run, load_recipe(run / CONFIG), typed, trust)
     # Where the host ran, and where it reported to, is not this run's business.

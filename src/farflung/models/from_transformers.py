@@ -53,7 +53,8 @@ def spelled(name: str) -> str:
     if name.startswith((".", "/", "~")) or name.count("/") != 1 or Path(name).exists():
         raise BadInputError(
             f"The model {name!r} is neither a folder that holds a config.json nor a hub name like owner/model. "
-            "To start from saved weights, name the model and use --init-from."
+            "If it has moved, give its new place with --model. To start a new run from saved weights, name the model "
+            "and use --init-from."
         )
     return name
 

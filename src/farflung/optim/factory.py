@@ -94,7 +94,11 @@ class OptimizerFactory:
         except BadInputError:
             raise
         except (TypeError, ValueError) as error:
-            raise BadInputError(f"The optimizer cannot be built with these settings: {error}") from error
+            lacks_rate = isinstance(error, TypeError) and "'lr'" in str(error)
+            fix = (
+                ". Where you or a recipe set lr, your function must take it, as in lambda params, lr: ..." * lacks_rate
+            )
+            raise BadInputError(f"The optimizer cannot be built with these settings: {error}{fix}") from error
         self._check(optimizer, tensors)
         if isinstance(optimizer, MuonWithAdamW):
             optimizer.outer = {each for name, each in zip(names, tensors, strict=True) if name in self._outer}

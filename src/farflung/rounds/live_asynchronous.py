@@ -1,6 +1,16 @@
 """One host's side of a live asynchronous run. Its nodes talk to the server, and wait for no other node.
 
-The other side is `server.py`, which runs as a thread on the host of node 0.
+The other side is `server.py`, which runs as a thread on the host of node 0. A message of the kind `x` goes to the
+receiver's method `_on_x`:
+
+    server to host                                  host to server
+    admit     start from these weights              took        it has taken the weights of an admit or a reply
+    progress  the run has come this far             steps       these nodes have taken a step
+    pull      send this fragment's update now       update      what a node has learnt, also unasked when its round ends
+    reply     new weights, and the steps to take
+    stop      the run has taken all its steps       remainder   what the nodes have not sent yet, and their buffers
+    measure   sum up BatchNorm's statistics         statistics  those sums
+    result    the final model, and the history
 """
 
 import contextlib
@@ -96,6 +106,7 @@ class LiveAsynchronous(AsynchronousMembership):
         self._skip_missed_steps()
         self._has_computed = False
         while not self._result and (self._run_step() <= self.step or self._is_in_last_step()):
+            self._keep_in_touch()
             due = self._nodes_that_can_step()
             if due:
                 yield self._turn_of(dict.fromkeys(due, 0), min(self._run_step() + 1, self._max_steps))
@@ -118,7 +129,7 @@ class LiveAsynchronous(AsynchronousMembership):
         for node in due:
             self._steps_left[node] -= 1
             if not self._steps_left[node]:
-                self._on_pull(node, 0)
+                self._send_update(node, 0)
 
     def load_consensus(self, consensus: Consensus, purpose: Purpose) -> None:
         """Until the end, that is the model which this host last got from the server."""
@@ -148,13 +159,16 @@ class LiveAsynchronous(AsynchronousMembership):
         if missed and time.monotonic() - self._worked_at > _PATIENCE_SECONDS:
             self.step = next(filter(self._owner.saves_at, reversed(missed)), missed[-1]) - 1
 
-    def _nodes_that_can_step(self) -> list[int]:
-        """Gives them if no message is to be read first. Otherwise it reads one, or waits a moment for one."""
+    def _keep_in_touch(self) -> None:
+        """Stops on a signal, helps this host's server to close the run, and connects to the server if need be."""
         self._check()
         if self._server and self._server.closing:
             self._close(self._server)
         if not self._link:
             self._wait_while(self._connect)
+
+    def _nodes_that_can_step(self) -> list[int]:
+        """Gives them if no message is to be read first. Otherwise it reads one, or waits a moment for one."""
         due = [node for node, left in self._steps_left.items() if left]
         if not due or not self._inbox.empty():
             with contextlib.suppress(queue.Empty):
@@ -207,8 +221,11 @@ class LiveAsynchronous(AsynchronousMembership):
         self._steps_left[node] = steps
         self._send("took", "reply", node, fragment)
 
-    @torch.no_grad()
     def _on_pull(self, node: int, fragment: int) -> None:
+        self._send_update(node, fragment)
+
+    @torch.no_grad()
+    def _send_update(self, node: int, fragment: int) -> None:
         self._nodes.require_finite(self.step + 1)  # This host then drops out, and has spoilt nothing.
         self._send("update", node, fragment, not self._steps_left[node], *self._packet(node, fragment))
 

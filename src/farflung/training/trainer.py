@@ -1,4 +1,8 @@
-"""The run, as each of its processes takes it."""
+"""The run, as each of its processes takes it.
+
+Its steps go through `replica.py` to a membership, which `memberships.py` picks from `farflung.rounds`. For a live
+asynchronous run that is `rounds/live_asynchronous.py`, which talks to `rounds/server.py`.
+"""
 
 import contextlib
 import functools
