@@ -35,19 +35,25 @@ class Roster:
         return any(each.num_nodes == held for each in self.present.values())
 
     def update(self, statuses: Iterable[Status], now: float) -> None:
-        # Of hosts that arrive together, the one that has come furthest says what the run is.
-        for status in sorted(statuses, key=lambda each: (each.version.position, -each.seat.first), reverse=True):
-            self._heard[host := status.seat.host] = now
+        newcomers = []
+        for status in statuses:
+            host = status.seat.host
+            self._heard[host] = now
             if host in self.present:
                 self.present[host] = status
-            elif status.facts is not None and not status.left and host not in self.refused:
-                self._consider(status, status.facts, now)
+            elif not status.left and host not in self.refused:
+                newcomers.append(status)
+        # Those who leave go first, so that a newcomer is not compared with a run that is over.
         for status in [each for each in self.present.values() if each.left]:
             self._remove(status, "has finished" if status.finished else "has left", now)
             if status.finished:
                 self._finishers.update(status.seat.nodes)
                 self._ended = status.version, self._facts
                 self._finishing = {*self.present}
+        # Of hosts that arrive together, the one that has come furthest says what the run is.
+        for status in sorted(newcomers, key=lambda each: (each.version.position, -each.seat.first), reverse=True):
+            if status.facts is not None:
+                self._consider(status, status.facts, now)
         if self._ended:
             self._refuse_the_late(self._ended[0], now)
         for host in [host for host, heard in self._heard.items() if now - heard > self._timeout]:
