@@ -113,6 +113,44 @@ def test_uneven_and_empty_shares_give_the_whole_batchs_gradient(options, workers
     assert_same_run(sharded, train(farflung.DDP(), **options))
 
 
+def with_class_weights(model, batch):
+    scores = model(batch[0])
+    weights = torch.arange(1, scores.shape[1] + 1, dtype=scores.dtype) ** 2
+    return nn.CrossEntropyLoss(weights)(scores, batch[1])
+
+
+def summed(model, batch):
+    return {"loss": nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="sum").mean()}
+
+
+def on_labelled_samples(model, batch):
+    scores = model(batch[0])[batch[1] >= 0]
+    return nn.functional.mse_loss(scores, torch.ones_like(scores))
+
+
+def with_a_penalty(model, batch, criterion=nn.functional.cross_entropy):
+    scores = model(batch[0])
+    loss = criterion(scores, batch[1])
+    loss += 0.1 * scores.square().mean()
+    return loss
+
+
+@pytest.mark.parametrize("loss", [with_class_weights, summed, on_labelled_samples, with_a_penalty])
+def test_a_loss_without_a_count_is_that_of_the_whole_batch(loss, workers):
+    data = samples(23) if loss is with_a_penalty else partly_labelled()
+    options = {"loss": loss, "train_data": data, "val_data": data, "batch_size": 23, "val_batch_size": 9}
+    options |= {"num_nodes": 1, "max_steps": 2, "optimizer": "sgd", "clip_norm": None}
+    sharded = train(farflung.DDP(), workers, devices_per_node=4, sharding="weights", **options)
+    assert_same_run(sharded, train(farflung.DDP(), **options))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_loss_whose_shares_do_not_add_up_is_refused(reduction, workers):
+    loss = functools.partial(with_a_penalty, criterion=nn.CrossEntropyLoss(reduction=reduction))
+    with pytest.raises(farflung.BadInputError, match=r"no mean over samples.*Return \(loss, count\)"):
+        train(farflung.DDP(), workers, loss=loss, train_data=partly_labelled(), batch_size=23, **SHARDED)
+
+
 class Noting(Dataset):
     """Notes each sample that is read in a file."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from farflung._util.randomness import generator, seed_globals
-from farflung.data.batching import Batcher, BatchRequest
+from farflung.data.batching import Batcher, BatchRequest, Parts
 from farflung.data.shard import Shard
 from farflung.errors import BadInputError
 
@@ -41,27 +41,33 @@ class HeldOut:
         limits = [max(1, end - start) for start, end in itertools.pairwise(quotas)]
         return {name: HeldOut([part], limit) for (name, part), limit in zip(parts.items(), limits, strict=True)}
 
-    def batches(self, size: int, batcher: Batcher, share: slice) -> Iterator[tuple[Any, int]]:
-        """The batches whose numbers fall in `share`, with their lengths. They are the same in every layout."""
+    def batches(self, size: int, part_size: int, batcher: Batcher, share: slice) -> Iterator[Parts]:
+        """Gives the batches whose numbers fall in `share`, each in parts with their lengths.
+
+        The batches are the same in every layout.
+        """
         seed = functools.partial(seed_globals, "held out", device=batcher.device)
         seed()
         if batcher.pool and all(isinstance(source, Shard) for source in self.sources):
             requests = (
-                (BatchRequest(piece.indices[:].clone(), size, ("held out", number), batcher.collate), piece.dataset)
+                (
+                    BatchRequest(piece.indices[:].clone(), part_size, ("held out", number), batcher.collate),
+                    piece.dataset,
+                )
                 for number, piece in itertools.islice(enumerate(self._pieces(size)), share.start, None, share.step)
                 if isinstance(piece, Shard)
             )
             numbers = itertools.count(share.start or 0, share.step or 1)
             for number, parts in zip(numbers, batcher.fill_ahead(requests, batcher.pool.size), strict=False):
                 seed(number, "model")
-                yield parts[0]
+                yield parts
             return
         for number, piece in enumerate(self._pieces(size)):
             if number % (share.step or 1) == (share.start or 0):
                 seed(number)
-                batch = batcher.read(piece, piece.indices[:]) if isinstance(piece, Shard) else batcher.join(piece)
+                parts = _read(piece, part_size, batcher)
                 seed(number, "model")  # Its draws must not depend on where the batch was read.
-                yield batch, len(piece)
+                yield parts
             seed(number, "next")
 
     def _pieces(self, size: int) -> Iterator[Shard | list[Any]]:
@@ -80,3 +86,10 @@ class HeldOut:
         samples = itertools.islice(itertools.chain.from_iterable(self.sources), self.limit)
         while piece := list(itertools.islice(samples, size)):
             yield piece
+
+
+def _read(piece: Shard | list[Any], part_size: int, batcher: Batcher) -> Parts:
+    if isinstance(piece, Shard):
+        return [(batcher.read(piece, indices), len(indices)) for indices in piece.indices[:].split(part_size)]
+    runs = [piece[start : start + part_size] for start in range(0, len(piece), part_size)]
+    return [(batcher.join(samples), len(samples)) for samples in runs]

@@ -80,6 +80,14 @@ def with_mean(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return change(result) if isinstance(result, Tensor) else result
 
 
+def uncounted_mean(result: Any) -> Any:
+    """Gives the mean loss in what a loss function gave, or None if that has a count too."""
+    if isinstance(result, Score):
+        return None
+    mean, count, _ = _parts(result, None)
+    return mean if count is None else None
+
+
 def as_score(result: Any, samples: int) -> Score:
     if isinstance(result, Score):
         return result
@@ -99,7 +107,7 @@ def as_score(result: Any, samples: int) -> Score:
     return kind(mean, torch.full_like(unknown, number), unknown, metrics)
 
 
-def _parts(result: Any, samples: int) -> tuple[Any, Any, Mapping[Any, Any]]:
+def _parts(result: Any, samples: int | None) -> tuple[Any, Any, Mapping[Any, Any]]:
     if isinstance(result, dict) and "loss" in result:
         metrics = {name: value for name, value in result.items() if name not in ("loss", "count")}
         return result["loss"], result.get("count", samples), metrics

@@ -15,10 +15,11 @@ from farflung._util.xla import end_step
 from farflung.comm.comm import Comm
 from farflung.comm.world import World
 from farflung.config.options import Options
-from farflung.data.batching import Batcher
+from farflung.data.batching import Batcher, Parts
 from farflung.data.held_out import HeldOut
 from farflung.data.shard import Shard
 from farflung.engine.convolutions import channels_last
+from farflung.engine.criteria import Reduction, factors_of, score_of_part
 from farflung.engine.default_loss import IGNORED_LABEL, shifts_labels
 from farflung.engine.engine import Engine
 from farflung.engine.losses import Loss, Score, score
@@ -88,7 +89,8 @@ class Evaluator:
         self._batcher = batcher
         self._placement = engine.nodes.placement
         self._sharers = self._placement.inside.size if self._placement.shares_batches else 1
-        self._batch_size = math.ceil((options.val_batch_size or 4 * options.samples_per_pass) / self._sharers)
+        self._batch_size = options.val_batch_size or 4 * options.samples_per_pass
+        self._part_size = math.ceil(self._batch_size / self._sharers)  # A device has room for its share only.
         self._needs_grad = False
         self._classes = 0
         self._means = Means()
@@ -198,20 +200,33 @@ class Evaluator:
     def _own_sums(self, data: HeldOut, share: slice, most_batches: int | None) -> _Sums:
         """Also leaves the means of the loss's own metrics in `_means`."""
         outputs = list[Any]()
-        parts = []
         self._means = Means()
+        size = self._part_size if most_batches else self._batch_size  # For a trial, one part is enough.
+        batches = data.batches(size, self._part_size, self._batcher, share)
         with torch.no_grad(), self._model.register_forward_hook(lambda *call: outputs.append(call[-1])):
-            for batch, samples in itertools.islice(data.batches(self._batch_size, self._batcher, share), most_batches):
-                watch = ClassLosses()
-                with watch if self._users_loss else contextlib.nullcontext():
-                    result = self._score(batch, samples, outputs)
-                end_step(self._world.device)  # Or XLA would repeat the forward pass for each number that is read.
-                for name, value in result.metrics.items():
-                    self._means.add(name, [value.item()], [result.labels.item()])
-                parts.append(self._batch_sums(result, outputs, batch, watch)._replace(samples=samples))
-        return _Sums.of(parts)
+            return _Sums.of([self._batch_sums(parts, outputs) for parts in itertools.islice(batches, most_batches)])
 
-    def _batch_sums(self, result: Score, outputs: list[Any], batch: Any, watch: ClassLosses) -> _Sums:
+    def _batch_sums(self, parts: Parts, outputs: list[Any]) -> _Sums:
+        """Gives the sums of a batch, whose loss is the same in however many parts it comes."""
+        sums = []
+        reductions = []
+        for part, samples in parts:
+            watch = ClassLosses()
+            with watch if self._users_loss else contextlib.nullcontext():
+                result, reduction = self._score(part, samples, outputs, is_whole=len(parts) == 1)
+            end_step(self._world.device)  # Or XLA would repeat the forward pass for each number that is read.
+            for name, value in result.metrics.items():
+                self._means.add(name, [value.item()], [result.labels.item()])
+            sums.append(self._part_sums(result, outputs, part, watch)._replace(samples=samples))
+            reductions.append(reduction)
+        total = _Sums.of(sums)
+        if len(parts) == 1 or not total.labels:
+            return total
+        factors = factors_of([each for each in reductions if each])
+        loss = sum(each.loss / each.labels * factor for each, factor in zip(sums, factors, strict=True) if factor)
+        return total._replace(loss=loss * total.labels)
+
+    def _part_sums(self, result: Score, outputs: list[Any], batch: Any, watch: ClassLosses) -> _Sums:
         count = result.labels.item()
         shifted = shifts_labels(self._model)
         sums = _Sums(result.loss.item() * count if count else 0, count)
@@ -234,14 +249,16 @@ class Evaluator:
             sums = sums._replace(token_loss=token_loss, tokens=tokens)
         return sums._replace(top1=top1, top5=top5, judged=judged)
 
-    def _score(self, batch: Any, samples: int, outputs: list[Any]) -> Score:
+    def _score(self, batch: Any, samples: int, outputs: list[Any], is_whole: bool) -> tuple[Score, Reduction | None]:
         outputs.clear()
         allowed = single_samples_allowed(self._model) if samples == 1 else contextlib.nullcontext()
         try:
             with torch.set_grad_enabled(self._needs_grad), allowed:
-                return score(self._loss, self._model, batch, samples)
+                if is_whole:
+                    return score(self._loss, self._model, batch, samples), None
+                return score_of_part(self._loss, self._model, batch, samples)
         except RuntimeError as error:
             if self._needs_grad or "require grad" not in str(error):
                 raise
             self._needs_grad = True  # The loss takes derivatives itself, as a gradient penalty does.
-            return self._score(batch, samples, outputs)
+            return self._score(batch, samples, outputs, is_whole)

@@ -175,11 +175,6 @@ class Job:
         mesh = self.layout.mesh or self.layout.spmd
         if mesh:
             lines.append(overview(self.model, mesh, self.parts, self.num_nodes, self.options.samples_per_pass))
-            if mesh.shares_batches and self.options.loss:
-                lines.append(
-                    "  Each device takes your loss over its share. Unless that is a plain mean over the samples, as it "
-                    "is not with class weights, give (mean, count)"
-                )
         return lines
 
     def chosen(self) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from farflung._util.randomness import seed_globals
 from farflung._util.scratch import release_pages
 from farflung._util.trees import LazyDict
 from farflung.comm.transport import Transport
-from farflung.engine.losses import Loss, Score, score, with_mean
+from farflung.engine.criteria import score_of_part
+from farflung.engine.losses import Loss, Score, with_mean
 from farflung.engine.shares import Share
 from farflung.engine.single_samples import batch_norms
 from farflung.nodes.modules import replicate
@@ -101,7 +102,7 @@ class ShardedWeights(ReplicatedWeights):
         own = None
         if share.samples:
             with self._devices.forward_pass():
-                own = score(loss, module, share.batch, share.samples)
+                own = score_of_part(loss, module, share.batch, share.samples)
         whole = whole_score(own, self._passes.requests, self._devices, self._device)
         return whole._replace(loss=self._passes.with_tokens(whole.loss))
 

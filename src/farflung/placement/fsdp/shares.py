@@ -12,36 +12,56 @@ from torch.overrides import TorchFunctionMode
 
 from farflung.comm.transport import swap_packed
 from farflung.comm.world import on_all_ranks
+from farflung.engine.criteria import Reduction, add_up, factors_of
 from farflung.engine.losses import Score
 from farflung.errors import BadInputError
 from farflung.placement.fsdp.requests import Kind, Request, Requests
 from farflung.placement.spatial.devices import Devices
 
 
-def whole_score(own: Score | None, requests: Requests, devices: Devices, device: torch.device) -> Score:
+def whole_score(
+    own: tuple[Score, Reduction] | None, requests: Requests, devices: Devices, device: torch.device
+) -> Score:
     """Gives the whole batch's score. Its loss has the gradient that this device's share contributes."""
-    figures = None
-    if own is not None and float(own.labels):  # A mean over no labels is NaN, and so may its gradient be.
-        named = {"loss": own.loss.detach(), "accuracy": own.accuracy}
-        figures = {
-            "labels": float(own.labels),
-            "means": {name: float(value) for name, value in named.items()},
-            "metrics": {name: float(value) for name, value in own.metrics.items() if not value.isnan()},
-        }
-    shares = list(filter(None, requests.run(Request(Kind.SCORES), lambda: devices.transport.share(figures))))
+    figures = _figures(*own) if own else None
+    everyone = requests.run(Request(Kind.SCORES), lambda: devices.transport.share(figures))
+    shares = {index: share for index, share in enumerate(everyone) if share}
+    reductions = [Reduction(*share["reduction"]) for share in shares.values()]
+    if not add_up(reductions):
+        raise BadInputError(
+            "Under the sharding weights each device takes the loss over its share of the batch, and this loss is no "
+            "mean over samples: it builds on a criterion with class weights, ignored labels or reduction='sum'. "
+            "Return (loss, count) with the count that it is a mean over, or use the shardings batch, conv and linear."
+        )
     number = functools.partial(torch.tensor, dtype=torch.float64, device=device)
 
     def mean(kind: str, name: str) -> Tensor:
-        known = [share for share in shares if name in share[kind]]
+        known = [share for share in shares.values() if name in share[kind]]
         count = sum(share["labels"] for share in known)
         return number(sum(share[kind][name] * share["labels"] for share in known) / count if count else math.nan)
 
-    labels = sum(share["labels"] for share in shares)
-    loss = mean("means", "loss")
-    if own is not None and figures and labels:
-        loss = loss + (own.loss - own.loss.detach()).double() * (float(own.labels) / labels)
-    metrics = {name: mean("metrics", name) for share in shares for name in share["metrics"]}
-    return Score(loss, number(labels), mean("means", "accuracy"), metrics)
+    # A mean over nothing is NaN, and so may its gradient be.
+    factors = {index: factor for index, factor in zip(shares, factors_of(reductions), strict=True) if factor}
+    loss = number(sum(shares[index]["loss"] * factor for index, factor in factors.items()) if factors else math.nan)
+    if own and devices.index in factors:
+        own_loss = own[0].loss
+        loss = loss + (own_loss - own_loss.detach()).double() * factors[devices.index]
+    labels = number(sum(share["labels"] for share in shares.values()))
+    metrics = {name: mean("metrics", name) for share in shares.values() for name in share["metrics"]}
+    return Score(loss, labels, mean("means", "accuracy"), metrics)
+
+
+def _figures(score: Score, reduction: Reduction) -> dict[str, Any] | None:
+    """Gives what the other devices must know of a share, or None if it has no labels."""
+    if not reduction.labels:
+        return None
+    return {
+        "loss": float(score.loss.detach()),
+        "labels": reduction.labels,
+        "reduction": list(reduction),
+        "means": {"accuracy": float(score.accuracy)},
+        "metrics": {name: float(value) for name, value in score.metrics.items() if not value.isnan()},
+    }
 
 
 class WholeBatchNorm(TorchFunctionMode):
