@@ -42,7 +42,7 @@ class AsynchronousMembership(Membership):
         self._num_nodes = self._ctx.num_nodes
         self.node_steps = [0] * self._num_nodes
         self._ages = [0] * self._num_nodes  # Each node's steps since it last started.
-        self._first_weights = self._weights_checksum()
+        self._first_checksum = self._weights_checksum()
         self._healer = Healer(pipeline)
         fresh = self._healer.state_of(0)
         del fresh["node"]["weights"]  # These two come from the server.
@@ -56,7 +56,7 @@ class AsynchronousMembership(Membership):
         return protocol_of(self._strategy, self._num_nodes, self._learners.coding)
 
     def _turn_of(self, order: Mapping[int, int], step: int) -> Turn:
-        """Gives one step to each of these nodes, of which each comes after so many steps of all nodes."""
+        """Gives one step to each node in `order`, which says how many steps all nodes have begun before it."""
         for node in order:
             self.node_steps[node] += 1
             self._ages[node] += 1

@@ -81,7 +81,7 @@ class ActedMembership(AsynchronousMembership, abc.ABC):
         self._serving.arrive(node, *self._uploads[node].pop(0))
 
     def _on_close(self, _: int, fragment: int) -> None:
-        self._serving.close(fragment)
+        self._serving.close_window(fragment)
 
     def _on_reply(self, node: int, fragment: int) -> None:
         self._downloads[node].append([self._serving.reply(node, fragment)])
@@ -252,7 +252,7 @@ class RecordedActions(ActedMembership):
     def attach(self, pipeline: Pipeline, owner: Owner, max_steps: int | None) -> None:
         super().attach(pipeline, owner, max_steps)
         self._present = [False] * self._num_nodes
-        require_replayable(self._run, self._log, owner.identity(self._first_weights), self._first_weights)
+        require_replayable(self._run, self._log, owner.identity(self._first_checksum), self._first_checksum)
         fragments = len(self._learners.coding.fragments)
         if any(number >= fragments for kind, _, number in self._log.actions if kind != "step"):
             raise BadInputError(

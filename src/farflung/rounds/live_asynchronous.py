@@ -1,16 +1,22 @@
-"""One host's side of a live asynchronous run. Its nodes talk to the server, and wait for no other node.
+"""One host's side of a live asynchronous run. The other side is `server.py`, a thread on the host of node 0.
 
-The other side is `server.py`, which runs as a thread on the host of node 0. A message of the kind `x` goes to the
-receiver's method `_on_x`:
+A node starts from the server's weights, its *anchor*, and takes a round of local steps. It then sends its update,
+anchor - weights unless the strategy says otherwise, and idles until the reply gives it new weights. Where the strategy
+cuts the weights into *fragments*, nodes never idle, and the server pulls one fragment's update at a time.
 
-    server to host                                  host to server
-    admit     start from these weights              took        it has taken the weights of an admit or a reply
-    progress  the run has come this far             steps       these nodes have taken a step
-    pull      send this fragment's update now       update      what a node has learnt, also unasked when its round ends
-    reply     new weights, and the steps to take
-    stop      the run has taken all its steps       remainder   what the nodes have not sent yet, and their buffers
-    measure   sum up BatchNorm's statistics         statistics  those sums
+The coordinator only tracks which hosts are present. If a host is lost, so is its work since its last update, and the
+others take the remaining steps. No host replaces a lost server: the others save, and wait for it until their timeout.
+
+    from the server                                   from a host
+    admit     start from these weights                ack         it has loaded the weights of an admit or a reply
+    progress  the run has come this far               steps       these nodes have taken a step
+    pull      send this fragment's update now         update      a node's update, pulled or at the end of its round
+    reply     new weights, and the next round's steps
+    stop      the run has taken all its steps         remainder   what the nodes have not sent yet, and their buffers
+    measure   sum up BatchNorm's statistics           statistics  those sums
     result    the final model, and the history
+
+A message of the kind `x` goes to the receiver's `_on_x`, but for `progress`, which every message from the server holds.
 """
 
 import contextlib
@@ -37,7 +43,7 @@ from farflung.rounds.asynchronous import AsynchronousMembership
 from farflung.rounds.history import History
 from farflung.rounds.hosting import Waiting
 from farflung.rounds.membership import Owner, Turn
-from farflung.rounds.server import PURPOSE, LiveServer
+from farflung.rounds.server import SERVER_CHANNEL, LiveServer
 from farflung.rounds.trees import most_bytes_for, receive_tree, send_tree
 from farflung.runfolder.identity import Scope
 from farflung.strategies.pipeline import Pipeline
@@ -47,27 +53,32 @@ _PATIENCE_SECONDS = 1.0
 
 
 class LiveAsynchronous(AsynchronousMembership):
-    """A step of the run ends here when this host learns that the nodes have taken it. Its own may take any number."""
+    """Gives this host's nodes their turns, and exchanges their messages with the server.
+
+    A step of the run is N steps of any nodes. It ends here when this host learns that they have been taken, and this
+    host's own nodes may take none of them or many.
+    """
 
     _max_steps: int
 
     def __init__(self, host: Host) -> None:
         super().__init__(held=host.seat.nodes)
         self._host = host
-        self._alone = LocalTransport()
+        self._local_transport = LocalTransport()
         self._server: LiveServer | None = None
         self._link: Link | None = None
         self._inbox: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
-        self._steps_left: dict[int, int] = {}  # For each node, until its round ends.
+        # Until each node's round ends. At 0 it waits for a reply, and below 0 it sends only when it is pulled.
+        self._steps_left: dict[int, int] = {}
         self._steps_of_all = 0
         self._tokens_of_all = 0
-        self._free_since = 0
+        self._step_began_at = 0
         self._worked_at = 0.0
-        self._has_computed = False
-        self._is_admitted = False
+        self._has_taken_a_turn = False
+        self._was_ever_admitted = False
         self._has_finished = False
         self._result: dict[str, Any] | None = None
-        self._closing: Consensus | None = None
+        self._draft_result: Consensus | None = None
 
     @property
     def tokens(self) -> int:
@@ -75,7 +86,7 @@ class LiveAsynchronous(AsynchronousMembership):
 
     def attach(self, pipeline: Pipeline, owner: Owner, max_steps: int | None) -> None:
         super().attach(pipeline, owner, max_steps)
-        self._ctx.comm.regroup(self._alone, [self._ids])
+        self._ctx.comm.regroup(self._local_transport, [self._ids])
         self._waiting = Waiting(owner)
         self._device = self._ctx.params.device
         self._most_bytes = len(self._ids) * most_bytes_for(tensors_of(self._nodes.modules[0]))
@@ -90,9 +101,10 @@ class LiveAsynchronous(AsynchronousMembership):
     # The run.
 
     def open(self) -> bool:
+        """Joins the coordinator. The first of the `turns` calls the server, which sends the weights."""
         if self.step < self._max_steps:
-            facts = self._owner.identity(self._first_weights).compared(Scope.LIVE)
-            self._host.enter(Version(UNTRAINED, PURPOSE), self._num_nodes, facts)
+            facts = self._owner.identity(self._first_checksum).compared(Scope.LIVE)
+            self._host.enter(Version(UNTRAINED, SERVER_CHANNEL), self._num_nodes, facts)
             self._wait_while(self._host.outside)
             self._open_server()
         return False
@@ -103,29 +115,35 @@ class LiveAsynchronous(AsynchronousMembership):
             self._server.open(self._num_nodes * self._most_bytes)
 
     def turns(self) -> Iterator[Turn]:
+        """Gives local steps until the run has taken one more step. The last one lasts until the result arrives."""
         self._skip_missed_steps()
-        self._has_computed = False
-        while not self._result and (self._run_step() <= self.step or self._is_in_last_step()):
-            self._keep_in_touch()
+        self._has_taken_a_turn = False
+        while not self._result and (self._run_step <= self.step or self._is_in_last_step()):
+            self._raise_if_stopped()
+            if self._server and self._server.closing:
+                self._work_on_result(self._server)
+            if not self._link:
+                self._wait_while(self._connect)
             due = self._nodes_that_can_step()
             if due:
-                yield self._turn_of(dict.fromkeys(due, 0), min(self._run_step() + 1, self._max_steps))
+                order = dict.fromkeys(due, 0)  # It deals out iterable data, which a live run does not have.
+                yield self._turn_of(order, min(self._run_step + 1, self._max_steps))
             self._worked_at = time.monotonic()
         if self._result and self._is_in_last_step():
             self._take_result(self._result)
-        with self.saving():
+        with self.saving():  # This locks the server, whose thread adds to the curves.
             self._end_step(self._serving.take_curves())
 
     def update(self, turn: Turn, lr: float, tokens: int | Tensor, first_stage: int = 0) -> None:
-        """Also tells the server of the step, and sends the update of each node whose round it ends."""
+        """Clips, takes the local optimizer's step and reports it. Each node whose round it ends sends its update."""
         super().update(turn, lr, tokens, first_stage)
         self._nodes.readback.flush()  # A step that has failed must not be reported.
         due = [self._ids[row] for row in turn.node_steps or ()]
         now = time.monotonic_ns()
-        self._send("steps", due, turn.step, now - self._free_since, int(tokens))
-        self._free_since = now
+        self._send("steps", due, turn.step, now - self._step_began_at, int(tokens))
+        self._step_began_at = now
         self._steps_of_all += len(due)
-        self._has_computed = True
+        self._has_taken_a_turn = True
         for node in due:
             self._steps_left[node] -= 1
             if not self._steps_left[node]:
@@ -146,29 +164,27 @@ class LiveAsynchronous(AsynchronousMembership):
         self._hang_up()
         self._host.leave(self._has_finished)
 
+    @property
     def _run_step(self) -> int:
         """The steps that the run has taken, as far as this host knows."""
         return self._steps_of_all // self._num_nodes
+
+    @property
+    def _is_taking_part(self) -> bool:
+        """Whether the server has admitted this host on its present link, and has not stopped it."""
+        return bool(self._steps_left)
 
     def _is_in_last_step(self) -> bool:
         return self.step + 1 == self._max_steps
 
     def _skip_missed_steps(self) -> None:
         """A host that is slow to evaluate or call back would do nothing else, so it skips to the run's step."""
-        missed = range(self.step + 1, min(self._run_step(), self._max_steps) + 1)
+        missed = range(self.step + 1, min(self._run_step, self._max_steps) + 1)
         if missed and time.monotonic() - self._worked_at > _PATIENCE_SECONDS:
             self.step = next(filter(self._owner.saves_at, reversed(missed)), missed[-1]) - 1
 
-    def _keep_in_touch(self) -> None:
-        """Stops on a signal, helps this host's server to close the run, and connects to the server if need be."""
-        self._check()
-        if self._server and self._server.closing:
-            self._close(self._server)
-        if not self._link:
-            self._wait_while(self._connect)
-
     def _nodes_that_can_step(self) -> list[int]:
-        """Gives them if no message is to be read first. Otherwise it reads one, or waits a moment for one."""
+        """Gives the nodes that have steps left. If there is none, or a message has come, it reads a message instead."""
         due = [node for node, left in self._steps_left.items() if left]
         if not due or not self._inbox.empty():
             with contextlib.suppress(queue.Empty):
@@ -200,37 +216,41 @@ class LiveAsynchronous(AsynchronousMembership):
             getattr(self, f"_on_{kind}")(*content)
 
     def _on_admit(self, done: list[int], steps: list[int], fragments: list[Tensor]) -> None:
+        """Starts the nodes from the server's weights, with fresh optimizers and buffers, at the run's step."""
         self.node_steps[self._ids.start : self._ids.stop] = done
         self._steps_left = dict(zip(self._ids, steps, strict=True))
-        self._is_admitted = True
+        self._was_ever_admitted = True
         for node in self._ids:
             self._restart(node, fragments)
             self._ages[node] = 0
-            self._send("took", "admit", node, 0)
-        self._free_since = time.monotonic_ns()
+            self._send("ack", "admit", node, 0)
+        self._step_began_at = time.monotonic_ns()
         before = self.step
-        step = self._run_step()
-        if step < before or not (self._server or self._has_computed):
+        step = self._run_step
+        if step < before or not (self._server or self._has_taken_a_turn):
             self.step = step
             self._owner.jumped(before)
         if step or before:
             self._owner.warn(f"This host goes on from step {step:,}, with the server's weights.")
 
     def _on_reply(self, node: int, fragment: int, steps: int, weights: Tensor) -> None:
+        """Overwrites the node's weights and its anchor, and starts its next round. Its optimizer's state stays."""
         self._learners.receive(self._row_of(node), fragment, weights)
         self._steps_left[node] = steps
-        self._send("took", "reply", node, fragment)
+        self._send("ack", "reply", node, fragment)
 
     def _on_pull(self, node: int, fragment: int) -> None:
         self._send_update(node, fragment)
 
     @torch.no_grad()
     def _send_update(self, node: int, fragment: int) -> None:
+        """Queues the node's update, through the strategy's codec if it has one. The other nodes go on meanwhile."""
         self._nodes.require_finite(self.step + 1)  # This host then drops out, and has spoilt nothing.
-        self._send("update", node, fragment, not self._steps_left[node], *self._packet(node, fragment))
+        waits = self._steps_left[node] == 0
+        self._send("update", node, fragment, waits, *self._packet(node, fragment))
 
     def _on_stop(self) -> None:
-        if self._steps_left:
+        if self._is_taking_part:
             self._nodes.require_finite(self.step + 1)
             unsent = sum(map(self._learners.unsent, range(len(self._ids))))
             ages = self._ages[self._ids.start : self._ids.stop]
@@ -245,28 +265,28 @@ class LiveAsynchronous(AsynchronousMembership):
 
     def _on_result(self, result: dict[str, Any]) -> None:
         self._result = result
-        if not self._is_admitted:  # It came too late, and has nothing to say of the earlier steps.
+        if not self._was_ever_admitted:  # It came too late, and has nothing to say of the earlier steps.
             self.step = self._max_steps - 1
-        self._host.post(version=Version(Position(self._max_steps, closing=True), PURPOSE))
+        self._host.post(version=Version(Position(self._max_steps, closing=True), SERVER_CHANNEL))
 
     # The end.
 
-    def _close(self, server: LiveServer) -> None:
-        """Makes the result, and publishes it once the hosts have measured its statistics. Call it until then."""
+    def _work_on_result(self, server: LiveServer) -> None:
+        """Makes the result, and asks the hosts to measure its statistics. A later call publishes it once they have."""
         assert server.closing
         refresh = self._owner.refresh
-        if self._closing is None:
-            self._closing = self._new_consensus()
-            self._closing.load_mean("evaluation", server.closing.weights, server.closing.buffers)
+        if self._draft_result is None:
+            self._draft_result = self._new_consensus()
+            self._draft_result.load_mean("evaluation", server.closing.weights, server.closing.buffers)
             if refresh.estimates:
-                server.ask_for_statistics(self._closing.state_dict())
+                server.ask_for_statistics(self._draft_result.state_dict())
         answers = server.statistics() if refresh.estimates else []
         if answers is None:
             return
         if answers:
-            refresh.apply(self._closing.model, torch.stack(answers).sum(0))
-        server.publish(self._closing.state_dict(), self._first_weights)
-        self._closing = None
+            refresh.apply(self._draft_result.model, torch.stack(answers).sum(0))
+        server.publish(self._draft_result.state_dict(), self._first_checksum)
+        self._draft_result = None
 
     def _new_consensus(self) -> Consensus:
         comm = self.comm_for_observers(self._ctx.comm)
@@ -281,20 +301,21 @@ class LiveAsynchronous(AsynchronousMembership):
 
     def _connect(self) -> str | None:
         """Calls the server. Gives the obstacle, if there is one."""
-        self._host.outside()
+        self._host.raise_if_refused()
         notice = self._host.notice
         seat = next((seat for seat in notice.present if seat.first == 0), None)
         if not seat:
             return "the host of node 0, which is the server, is not here"
         if notice.obstacle and not self._steps_of_all and not self._server:
             return notice.obstacle
-        self._link = self._host.handshake(PURPOSE).call(seat)
+        self._link = self._host.handshake(SERVER_CHANNEL).call(seat)
         if not self._link:
             return f"the server on the {seat} does not answer"
         threading.Thread(target=self._listen, args=[self._link, self._inbox], daemon=True).start()
         return None
 
     def _listen(self, link: Link, inbox: queue.SimpleQueue[list[Any] | None]) -> None:
+        """Fills the inbox. None says that the server has hung up, or has been silent for `heartbeat_timeout`."""
         try:
             while (message := receive_tree(link, self._most_bytes, self._device))[0] != "result":
                 inbox.put(message)
@@ -323,11 +344,12 @@ class LiveAsynchronous(AsynchronousMembership):
         return f"the run needs {least} hosts, and has {present}" if 0 < present < least else None
 
     def _wait_while(self, find_obstacle: Callable[[], str | None]) -> None:
+        """Tries until there is no obstacle. It warns and saves after a second, and raises after the `timeout`."""
         began = time.monotonic()
         told = ""
         with self._idle():
             while (obstacle := find_obstacle()) is not None:
-                self._check()
+                self._raise_if_stopped()
                 if obstacle not in ("", told) and time.monotonic() - began > _PATIENCE_SECONDS:
                     told = obstacle
                     self._owner.warn(f"Waiting for up to {self._host.timeout:g} s: {obstacle}.")
@@ -344,10 +366,10 @@ class LiveAsynchronous(AsynchronousMembership):
             yield
         finally:
             idle = time.monotonic_ns() - began
-            self._free_since += idle
-            self._alone.seconds_waited += idle / 1e9
+            self._step_began_at += idle
+            self._local_transport.seconds_waited += idle / 1e9
 
-    def _check(self) -> None:
+    def _raise_if_stopped(self) -> None:
         if self._owner.is_interrupted():
             self._waiting.stop(self.step)
         if self._server and self._server.failure:
@@ -390,4 +412,4 @@ class LiveAsynchronous(AsynchronousMembership):
         if self._result:
             History.unpacked(self._result["history"]).write_actions(folder, self._result["first_weights"])
         elif self._server:
-            self._server.history.write_actions(folder, self._first_weights)
+            self._server.history.write_actions(folder, self._first_checksum)

@@ -178,7 +178,7 @@ class Membership:
         """Writes what a replay needs."""
 
     def finish(self) -> None:
-        """Adds to the summary's findings, once the run has taken all its steps."""
+        """Ends its part in a run that has taken all its steps. It may add to the summary's findings."""
 
     def leave(self) -> None:
         """Releases what it holds, however the run has ended."""

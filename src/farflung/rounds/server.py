@@ -1,5 +1,9 @@
 """The server of a live asynchronous run. It is a thread on the host of node 0, and takes messages as they come.
 
+It keeps the run's weights. Each update goes to the strategy's `on_arrival`, which steps those weights at once or holds
+the update back; `strategies/async_diloco.py` is an example. The first update that arrives opens a *window* of the
+strategy's `grace`, which is empty by default. When that closes, each waiting node gets the weights and its next steps.
+
 A host tells it all that its nodes do, in order. So the server's list of actions suffices to repeat the run.
 """
 
@@ -31,16 +35,18 @@ from farflung.rounds.trees import receive_tree, send_tree
 from farflung.strategies.parts.server import Serving
 from farflung.strategies.parts.updates import Packet
 
-PURPOSE = "server"
+SERVER_CHANNEL = "server"  # Tells calls to the server from those of a round in lock step.
 _POLL = 0.05
-_WEIGHT_OF_A_STEP = 0.2  # In a node's pace.
+_PACE_SMOOTHING = 0.2  # The latest step's weight in the moving average of a node's time per step.
 
 
 @dataclasses.dataclass(eq=False)
 class _Peer:
-    """It `has_stopped` once it has sent its nodes' work that no update holds, and their ages and buffers.
+    """A host that is connected.
 
-    Its `statistics` are what its data gives for the BatchNorm layers of the result.
+    Attributes:
+        has_stopped: it has sent its remainder.
+        statistics: what its data gives for the BatchNorm layers of the result.
     """
 
     seat: Seat
@@ -59,7 +65,12 @@ class Closing(NamedTuple):
 
 
 class LiveServer:
-    """Hold its `lock` to look at its state.
+    """Answers the hosts' messages. Hold its `lock` to look at its state.
+
+    Args:
+        serving: has the weights, and runs the strategy's rule on them.
+        protocol: decides when to pull and to reply, and how many steps a round has.
+        steps: the length of the run.
 
     Attributes:
         closing: set from when all hosts have stopped, until the result is published.
@@ -158,7 +169,7 @@ class LiveServer:
                     threading.Thread(target=self._attend, args=[self._host.listener.accept()[0]], daemon=True).start()
 
     def _attend(self, connection: socket.socket) -> None:
-        handshake = self._host.handshake(PURPOSE)
+        handshake = self._host.handshake(SERVER_CHANNEL)
         caller = handshake.answer(connection)
         if not caller:
             return
@@ -208,7 +219,7 @@ class LiveServer:
                 if kind != "pull":
                     self.history.actions.append(Action(kind, node, fragment))
                 if kind == "close":
-                    self._serving.close(fragment)
+                    self._serving.close_window(fragment)
                 elif kind == "reply":
                     self._require_finite()
                     self.history.tally.sent += self._sizes.replies[fragment]
@@ -240,6 +251,7 @@ class LiveServer:
         self._tell([peer], "admit", done, steps, fragments)
 
     def _drop(self, peer: _Peer) -> None:
+        """Goes on without a host that has hung up, or has been silent for `heartbeat_timeout`."""
         if peer in self._peers:
             self._peers.remove(peer)
             peer.link.close()
@@ -255,7 +267,7 @@ class LiveServer:
         if peer in self._peers:
             getattr(self, f"_on_{kind}")(peer, *content)
 
-    def _on_steps(self, peer: _Peer, nodes: list[int], step: int, took: int, tokens: int) -> None:
+    def _on_steps(self, peer: _Peer, nodes: list[int], step: int, nanoseconds: int, tokens: int) -> None:
         history = self.history
         protocol = self._protocol
         now = self._now()
@@ -264,10 +276,10 @@ class LiveServer:
         for node in nodes:
             history.actions.append(Action("step", node, step))
             history.node_steps[node] += 1
-            history.tally.enter(node, "computes", now - took)
-            history.tally.compute(node, took)
-            pace = protocol.paces[node] or took
-            protocol.paces[node] = round(pace + _WEIGHT_OF_A_STEP * (took - pace))
+            history.tally.enter(node, "computes", now - nanoseconds)
+            history.tally.compute(node, nanoseconds)
+            pace = protocol.paces[node] or nanoseconds
+            protocol.paces[node] = round(pace + _PACE_SMOOTHING * (nanoseconds - pace))
             protocol.step(node, now)
             self._total += 1
         for ended in range(len(history.moments) + 1, min(self._total // self._num_nodes, self._steps) + 1):
@@ -278,6 +290,7 @@ class LiveServer:
             self._tell(self._peers, "stop")
 
     def _on_update(self, peer: _Peer, node: int, fragment: int, waits: bool, work: Tensor, payload: Tensor) -> None:
+        """Hands an update to the strategy, and lets its node wait for the reply. `work` is its steps and tokens."""
         self.history.actions += [Action("send", node, fragment), Action("arrive", node, fragment)]
         self.history.tally.deliver(node, fragment, self._sizes.updates[fragment])
         if waits:
@@ -285,7 +298,7 @@ class LiveServer:
         self._serving.arrive(node, fragment, Packet(work, payload))
         self._protocol.arrive(node, self._now())
 
-    def _on_took(self, peer: _Peer, kind: str, node: int, fragment: int) -> None:
+    def _on_ack(self, peer: _Peer, kind: str, node: int, fragment: int) -> None:
         self.history.actions.append(Action("restart" if kind == "admit" else "receive", node, fragment))
 
     def _on_remainder(self, peer: _Peer, unsent: Tensor, buffers: list[tuple[int, Buffers]]) -> None:
@@ -296,6 +309,7 @@ class LiveServer:
         peer.statistics = sums
 
     def _close_if_all_have_stopped(self) -> None:
+        """The result is the server's weights, moved by the mean of what the nodes have not sent."""
         have_stopped = all(peer.has_stopped or not peer.is_admitted for peer in self._peers)
         if self.closing or self._result or not (self._is_over and have_stopped):
             return

@@ -1,7 +1,8 @@
 """The run, as each of its processes takes it.
 
-Its steps go through `replica.py` to a membership, which `memberships.py` picks from `farflung.rounds`. For a live
-asynchronous run that is `rounds/live_asynchronous.py`, which talks to `rounds/server.py`.
+Its replica hands each step on to a membership from `farflung.rounds`, which says whose turn it is and runs the rounds.
+For a live asynchronous run, read `rounds/live_asynchronous.py`, then `rounds/server.py`, and then the strategy's own
+file, such as `strategies/async_diloco.py`.
 """
 
 import contextlib
@@ -116,7 +117,11 @@ class Trainer:
             )
 
     def step(self) -> float:
-        """Takes one step of the run. Gives the seconds that it took."""
+        """Takes one step of the run, and gives the seconds that it took.
+
+        In lock step that is one turn of all nodes. In an asynchronous run it is N steps of any nodes, so this process
+        may have no turn in it, or many.
+        """
         began = time.perf_counter()
         waited = self.replica.comm.seconds_waited
         end_step(self.world.device)  # What evaluation or a save has left must not become a part of this step.
@@ -295,7 +300,7 @@ class Trainer:
         self._skip_data()
 
     def save(self) -> bool:
-        """Brings the figures up to date, and saves a checkpoint if there is a run folder. Says whether there is."""
+        """Brings the figures up to date, and saves a checkpoint. Gives False if there is no run folder for one."""
         membership = self.replica.membership
         with membership.saving():
             self.world.on_all_ranks(lambda: self.replica.nodes.require_finite(self.steps_done))

@@ -130,10 +130,13 @@ class Host:
         return Handshake(self.seat, self._key, purpose, self._notice.heartbeat_timeout, self._rank)
 
     def outside(self) -> str | None:
-        """Why this host is not in the run yet, if it is not. Raises if it has been refused."""
+        """Gives None once this host is in the run. Until then it gives the reason, which is empty if none is known."""
+        self.raise_if_refused()
+        return None if self._was_let_in else self._silence() or ""
+
+    def raise_if_refused(self) -> None:
         if self._refusal:
             raise BadInputError(self._refusal)
-        return None if self._was_let_in else self._silence() or ""
 
     def meet(self, due: Position | None, work: Round) -> Agreed | None:
         """Attempts a round until one counts, as a member or else as a joiner. A joiner is then `healing`.

@@ -108,6 +108,7 @@ class Learners(Stage):
         return Packet(self.per_node.tokens.new_empty(2), self.coding.empty_payload(fragment))
 
     def receive(self, row: int, fragment: int, weights: Tensor) -> None:
+        """Overwrites a fragment of the node's weights and of its anchor."""
         own = self.per_node
         nodes = self._nodes
         self.coding.fragments[fragment].put(weights[None], own.anchor[row, None], slice(None))

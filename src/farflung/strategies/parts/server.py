@@ -168,6 +168,7 @@ class Serving(Stage):
         self._server._optimizer.seeds_globals = False
 
     def arrive(self, node: int, fragment: int, packet: Packet) -> None:
+        """Decodes an update, and calls the strategy's `on_arrival` with it."""
         server = self._server
         counts = self.shared.staleness
         staleness = server.steps - self.shared.steps_at_reply[node][fragment]
@@ -180,7 +181,8 @@ class Serving(Stage):
         update = Update(node, self._coding.decode(fragment, packet.payload), staleness, packet.work)
         server._call(self._on_arrival, self._coding.fragments[fragment], update)
 
-    def close(self, fragment: int) -> None:
+    def close_window(self, fragment: int) -> None:
+        """Calls the strategy's `before_reply`."""
         self._ledger.syncs += self._server.num_nodes > 1
         self._server._call(self._before_reply, self._coding.fragments[fragment])
         if fragment in self.shared.awaiting_reply:
