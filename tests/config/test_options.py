@@ -150,7 +150,7 @@ NEW_OPTION = {
         '    greeting: Path | None = resumable(None, "a file to write", needs=[WANDB])\n',
     ),
     "training/trainer.py": (
-        "        self.traffic.start(",
+        "        self.monitors.traffic.start(",
         "        self.options.greeting.write_text(str(self.steps_done))\n",
     ),
 }
