@@ -7,7 +7,7 @@ with collection_paused():
     from farflung.errors import BadInputError, FarflungError, RunFailedError
     from farflung.experiments.results import Comparison, Result, Tuning
     from farflung.functions import compare, load, plan, report, tune
-    from farflung.monitoring.observer import StepInfo
+    from farflung.monitoring.step_info import StepInfo
     from farflung.optim.shampoo.optimizer import Shampoo
     from farflung.strategies.async_diloco import AsyncDiLoCo
     from farflung.strategies.core import Range, Strategy

@@ -259,3 +259,27 @@ def test_wrap_refuses_the_state_of_another_strategy_and_a_foreign_optimizer():
         optimizer.load_state_dict(start(perceptron(), farflung.DiLoCo(h=3))[1].state_dict())
     with pytest.raises(farflung.BadInputError, match="not the model's parameters"):
         farflung.wrap(perceptron(), torch.optim.SGD(perceptron().parameters()))
+
+
+@pytest.mark.parametrize("val_interval", [5, 10_000])
+def test_one_processs_callback_ends_the_run_on_all(val_interval):
+    def train(rank):
+        def callback(info):
+            info.log("rank", rank)
+            if info.step == 3:
+                info.consensus()
+            if info.step == 5 and rank == 1:
+                info.stop()
+
+        return run(callback=callback, val_data=points(8), val_interval=val_interval, max_steps=5_000).summary["steps"]
+
+    first, second = on_ranks(train)
+    assert first == second
+    assert first == 5 if val_interval == 5 else 5 <= first < 300
+
+
+def test_a_consensus_that_only_one_process_asks_for_is_an_error():
+    def train(rank):
+        return run(callback=lambda info: info.consensus() if rank == 0 and info.step == 20 else None, timeout=6)
+
+    assert "Only some processes called info.consensus()" in str(on_ranks(train)[0])

@@ -31,4 +31,4 @@ def test_one_trainer_goes_on_from_the_state_of_another(strategy):
         second.load_state_dict(first.state_dict())
         assert second.steps_done == 7
         outcome = second.run()
-    assert_same(outcome.weights, dict(farflung.train(**options, progress=False).model.state_dict()), 0)
+    assert_same(outcome.model.weights, dict(farflung.train(**options, progress=False).model.state_dict()), 0)

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 
 def _private(path: str, fallback: Any) -> Any:
@@ -113,6 +115,24 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 has_global_hooks: Callable[[], bool] = _private("torch.nn.modules.module:_has_any_global_hook", lambda: True)
+
+
+def _global_registry(register: Callable[[Any], RemovableHandle]) -> Any:
+    """Gives the dict that a public function fills."""
+    with register(print) as handle:
+        return handle.hooks_dict_ref()
+
+
+_OPTIMIZER_HOOKS = [
+    _global_registry(register_optimizer_step_pre_hook),
+    _global_registry(register_optimizer_step_post_hook),
+]
+
+
+def has_global_optimizer_hooks() -> bool:
+    return any(_OPTIMIZER_HOOKS)
+
+
 _script = _private("torch.jit:script", None)  # Public, but on its way out.
 
 

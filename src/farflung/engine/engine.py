@@ -7,6 +7,7 @@ import contextlib
 import copy
 import dataclasses
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -109,6 +110,27 @@ class Engine:
         """Starts afresh with one node."""
         if self._scaler:
             self._scaler.scales[row] = dataclasses.replace(self._first_scales[row])
+
+    @property
+    def is_plain_loop(self) -> bool:
+        return not self.choices.fast
+
+    def take_plain_loop(self, step: int, reason: str) -> None:
+        """Gives up every fast path for the rest of the run."""
+        self._give_up(self._paths_in_use(), step, reason)
+        without_paths: dict[str, Any] = dict.fromkeys(PATHS, False)
+        self._choose(dataclasses.replace(self.choices, fast=False, **without_paths))
+
+    @contextlib.contextmanager
+    def modules_as_built(self) -> Iterator[None]:
+        """Inside it, the nodes' modules are without the changes that make them faster."""
+        for changes in self._changes:
+            changes.close()
+        try:
+            yield
+        finally:
+            for row in range(len(self.nodes.modules)):
+                self._change_module(row)
 
     def describe(self) -> dict[str, Any]:
         paths = self._paths_in_use()

@@ -17,7 +17,7 @@ class ParameterGuard:
 
     def __init__(self, module: nn.Module) -> None:
         self._places = [
-            (f"{path}.{name}".lstrip("."), parameters, name, each, _address(each), each.requires_grad)
+            (f"{path}.{name}".lstrip("."), parameters, name, each, address_of(each), each.requires_grad)
             for path, layer in module.named_modules()
             for parameters in [own_parameters(layer)]
             for name, each in parameters.items()
@@ -42,7 +42,7 @@ class ParameterGuard:
                 "would not be trained. Build all of them before the run."
             )
         for path, parameters, name, parameter, address, trained in self._places:
-            if not (name in parameters and parameters[name] is parameter) or _address(parameter) != address:
+            if not (name in parameters and parameters[name] is parameter) or address_of(parameter) != address:
                 raise RunFailedError(
                     f"The model replaced the storage of its parameter {path} during training. "
                     "Change parameters in place, not by assigning .data or calling .to()."
@@ -86,7 +86,7 @@ class SharedWeightsGuard:
         )
 
 
-def _address(parameter: Tensor) -> object:
+def address_of(parameter: Tensor) -> object:
     return parameter.data_ptr() if parameter.is_cpu or not is_xla(parameter) else parameter.untyped_storage()
 
 

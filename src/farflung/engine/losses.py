@@ -13,10 +13,12 @@ from farflung.errors import BadInputError
 Loss = Callable[[nn.Module, Any], Any]
 """`loss(model, batch)` gives the mean loss, perhaps the number of labels it is a mean over, and perhaps metrics."""
 
-_TAKEN_NAMES = re.compile(  # The keys of a row of metrics, and the ends of those that start with val_.
-    "step|lr|h|syncs|tokens|seconds|samples|perplexity|layers|curves.*|(window_|mean_)?loss|by_(node|source)|(node_)?val_.*|test_.*"
+ROW_KEYS = (
+    "step|lr|h|syncs|tokens|seconds|samples|perplexity|layers|curves.*|(window_|mean_)?loss|by_(node|source)"
     "|bytes_sent_per_node|samples_per_second|compute_seconds_per_step|consensus_distance|weight_(correlation|norm)|grad_norm"
 )
+"""A pattern for the keys of a row of metrics, and for the ends of those that start with val_."""
+_TAKEN_NAMES = re.compile(f"{ROW_KEYS}|(node_)?val_.*|test_.*")
 
 
 class Score(NamedTuple):

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from farflung._util._compat import MODULE_INTERNALS, own_buffers, own_children, own_parameters, version_of
 
@@ -81,6 +83,10 @@ class Snapshot:
             if self._enter_code:
                 return self._visit_class(value) if isinstance(value, type) else self._visit_function(value)
             self.shared.append((name, value))
+        elif isinstance(value, Optimizer):
+            return [(f"the optimizer in {name}", value.param_groups)]
+        elif isinstance(value, LRScheduler):
+            return [(name, value.optimizer)]
         elif isinstance(value, nn.Module | types.SimpleNamespace) or _is_users(type(value)):
             return self._visit_object(name, value)
         return ()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from farflung.comm.torchrun import Launch, current_launch, join
 from farflung.comm.transport import LocalTransport, Transport
 from farflung.comm.world import World, on_all_ranks
 from farflung.config.options import Options
+from farflung.launch.out_of_reach import guarded
 from farflung.launch.workers import Workers
 from farflung.monitoring.display import Display
 from farflung.monitoring.observer import Observer
@@ -58,15 +60,14 @@ def run_to_end(
         else:
             job = job_that_fits(options, started)
             processes = job.layout.processes
+            display.wrap_callback(functools.partial(guarded, job=job, has_workers=processes > 1))
             if processes == 1:
                 outcome = run_here(job, LocalTransport(), display)
             else:
                 with contextlib.nullcontext(workers) if workers else Workers(processes) as running:
                     outcome = running.run(job, display)
     display.summarise(outcome.summary, options.out)
-    job.model.load_state_dict(outcome.weights, strict=False)
-    for name, buffer in outcome.buffers.items():
-        job.model.get_buffer(name).data = buffer
+    outcome.model.load_into(job.model)
     return FinishedRun(job.model.eval(), outcome.summary, display.settings, display.rows, outcome.traffic)
 
 
@@ -91,10 +92,11 @@ def run_here(job: Job, transport: Transport, observer: Observer, launch: Launch 
     return outcome
 
 
-def _run_under_torchrun(options: Options, started: float, launch: Launch, observer: Observer) -> tuple[Job, Outcome]:
+def _run_under_torchrun(options: Options, started: float, launch: Launch, display: Display) -> tuple[Job, Outcome]:
     transport = join(launch, options.timeout)
     require_run_on_all_hosts(transport, options.out if options.resume else None)
     job = on_all_ranks(transport, lambda: job_that_fits(options, started, launch))
     job.scratch.close()  # No other process will open it.
     require_same_job(job, transport)
-    return job, run_here(job, transport, observer, launch)
+    display.wrap_callback(functools.partial(guarded, job=job, has_workers=False))
+    return job, run_here(job, transport, display, launch)

@@ -1,6 +1,9 @@
 """Sends a job to the workers by value, with the parts of a model that pickle alone would drop or refuse."""
 
+import importlib
 import io
+import sys
+import types
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -10,6 +13,7 @@ from torch.nn.utils import parametrize
 from farflung._util._compat import accumulation_hooks, gradient_hooks
 from farflung._util.scratch import by_reference, is_in_scratch
 from farflung.launch.module_settings import module_settings, with_settings
+from farflung.launch.torch_settings import apply_torch_settings, torch_settings
 from farflung.nodes.modules import add_hooks
 
 
@@ -19,12 +23,17 @@ def dumps(value: object) -> bytes:
 
 
 class _WithSettings(NamedTuple):
-    """Loads as its value."""
+    """Loads as its value, and gives the process that loads it this one's settings."""
 
     value: object
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return with_settings, (self.value, module_settings())
+        return _with_settings, (self.value, module_settings(), torch_settings())
+
+
+def _with_settings(value: object, of_modules: dict[str, dict[str, Any]], of_torch: dict[str, Any]) -> object:
+    apply_torch_settings(of_torch)
+    return with_settings(value, of_modules)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -36,7 +45,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return by_reference(value)
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
             return _module, (), (type(value), vars(value)), None, None, _fill_module
+        if _is_module_of_its_own_class(value):
+            return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)
+
+
+def _is_module_of_its_own_class(value: object) -> bool:
+    """Such as those of `torch.backends`, which cloudpickle does not take for modules."""
+    is_subclass = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
+    return is_subclass and sys.modules.get(getattr(value, "__name__", "")) is value
 
 
 def _parameter(kind: type[nn.Parameter], data: Tensor, requires_grad: bool) -> nn.Parameter:

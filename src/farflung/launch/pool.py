@@ -49,7 +49,7 @@ def side_by_side(
         try:
             if has_global_hooks():
                 raise ValueError("a hook is registered for all modules")
-            payload = pickling.dumps((function, items, torch.get_default_dtype(), torch.get_float32_matmul_precision()))
+            payload = pickling.dumps((function, items))
         except Exception as error:
             problem = f"they cannot be sent to other processes ({first_line(error)})"
         else:
@@ -162,11 +162,9 @@ def work(count: int) -> None:
     """The program of the other processes."""
     parent = connect_to_parent()
     try:
-        function, items, dtype, precision = receive(parent)
+        function, items = receive(parent)
     except Exception as error:
         return send(parent, f"they cannot be loaded in another process ({first_line(error)})")
-    torch.set_default_dtype(dtype)
-    torch.set_float32_matmul_precision(precision)
     send(parent, None)
     with contextlib.suppress(EOFError, ConnectionError):  # The parent is gone.
         while True:

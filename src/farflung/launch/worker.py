@@ -7,20 +7,20 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from farflung._util.process import connect_to_parent
 from farflung.comm.distributed import DistributedTransport, join_local
 from farflung.errors import FarflungError, Interrupted, RunFailedError
 from farflung.launch.launcher import run_here
 from farflung.launch.workers import receive, send
-from farflung.monitoring.observer import Observer, StepInfo
+from farflung.monitoring.observer import Observer
+from farflung.monitoring.step_info import StepInfo
+from farflung.training.users_callback import LocalAccess
 
 _SECONDS_TO_START = 120.0  # Loading torch many times over is slow, and the parent sees a worker die.
 
 
 class _Parent(Observer):
-    """The leader forwards the run's reports. The callback runs in the parent, which asks for weights as it needs."""
+    """The leader forwards the run's reports. The callback runs in the parent, which asks for models as it needs."""
 
     def __init__(self, connection: Connection, leads: bool, wants_steps: bool) -> None:
         self._connection = connection
@@ -30,8 +30,31 @@ class _Parent(Observer):
 
     def stepped(self, info: StepInfo) -> None:
         send(self._connection, "stepped", info.step, info.lr, info.losses, info.validation)
-        while (node := receive(self._connection)[0]) is not None:
-            send(self._connection, info.weights(node))
+        while True:
+            kind, *content = receive(self._connection)
+            if kind == "returned":
+                break
+            send(self._connection, *_answer(info, kind, *content))
+        (requests,) = content
+        for name, value in requests.metrics.items():
+            info.log(name, value)
+        if requests.stops:
+            info.stop()
+
+
+def _answer(info: StepInfo, kind: str, argument: Any) -> tuple[Any, BaseException | None]:
+    """Gives what the parent has asked for, or else the error to raise in its callback."""
+    access = info._access
+    assert isinstance(access, LocalAccess)
+    try:
+        if kind == "weights":
+            return access.weights(argument), None
+        state = access.consensus_state(wanted=argument)
+        return state if argument else None, None
+    except FarflungError as error:
+        return None, error
+    except Exception:
+        return None, RunFailedError(f"A worker failed to give the {kind}.\n{traceback.format_exc().rstrip()}")
 
 
 def main(connection: Connection, rank: int, size: int, rendezvous: Path) -> None:
@@ -43,7 +66,6 @@ def main(connection: Connection, rank: int, size: int, rendezvous: Path) -> None
             if not joined:
                 join_local(rendezvous, rank, size, max(job.options.timeout, _SECONDS_TO_START))
                 joined = True
-            torch.set_default_dtype(job.default_dtype)
             observer = _Parent(connection, rank == 0, wants_steps)
             outcome = run_here(job, DistributedTransport(job.options.timeout), observer)
             report = ("done", outcome if rank == 0 else None)

@@ -15,12 +15,15 @@ from typing import Any
 
 import cloudpickle
 import torch
+from torch import nn
 
 from farflung._util.process import Child, Interrupts
 from farflung.comm.torchrun import LOOPBACK
-from farflung.errors import BadInputError, FarflungError, Interrupted, PeerLostError, RunFailedError
+from farflung.errors import BadInputError, Interrupted, PeerLostError, RunFailedError
 from farflung.launch import pickling
-from farflung.monitoring.observer import Observer, StepInfo
+from farflung.monitoring.observer import Observer
+from farflung.monitoring.step_info import Requests, StepInfo
+from farflung.nodes.consensus import ModelState
 from farflung.training.job import Job
 from farflung.training.results import Outcome
 
@@ -67,6 +70,7 @@ class Workers:
             self._start()
         self._held = list(map(job.layout.nodes_of, range(self.count)))
         self._scratch = job.scratch
+        self._model = job.model
         self._training = False
         self._saves = job.options.out is not None
         self._failure: BaseException | None = None
@@ -92,7 +96,7 @@ class Workers:
             if not self._failure:
                 report(*content)
         except (Exception, SystemExit, KeyboardInterrupt) as error:
-            if isinstance(error, FarflungError) or not (self._training and self._saves):
+            if isinstance(error, RunFailedError) or not (self._training and self._saves):
                 raise
             self._failure = error
             self._pass_on_interrupt()
@@ -133,10 +137,12 @@ class Workers:
                     step, lr, losses[rank], validation = content
                     if len(losses) == self.count:
                         by_node = {node: loss for _, part in sorted(losses.items()) for node, loss in part.items()}
-                        self._report(observer.stepped, StepInfo(step, lr, by_node, self._weights_of, validation))
+                        requests = Requests()
+                        self._report(observer.stepped, StepInfo(step, lr, by_node, validation, self, requests))
+                        requests.is_closed = True
                         losses = {}
                         for other in range(self.count):
-                            self._send(other, None)
+                            self._send(other, "returned", requests)
                 else:
                     self._report(getattr(observer, kind), *content)
                     if kind == "started":
@@ -144,13 +150,33 @@ class Workers:
                         self._scratch.close()  # Every worker has opened it.
         return outcomes[0]
 
-    def _weights_of(self, node: int) -> Any:
+    # The callback's `RunAccess`.
+
+    def weights(self, node: int) -> Any:
         """A sharded node's devices must all take part."""
-        ranks = [rank for rank, ids in enumerate(self._held) if node in ids]
-        for rank in ranks:
-            self._send(rank, node)
-        answers = [self._receive(rank) for rank in ranks]
+        return self._ask("weights", {rank: node for rank, ids in enumerate(self._held) if node in ids})
+
+    def consensus(self) -> nn.Module:
+        state: ModelState = self._ask("consensus", {rank: rank == 0 for rank in range(self.count)})
+        return state.loaded_into_a_copy_of(self._model)
+
+    def modules(self) -> list[nn.Module]:
+        raise BadInputError(
+            f"info.modules has the nodes of your own process, but they are in {self.count} others. Set processes=1, "
+            "or use torchrun, under which each process runs the callback. To look at them, use info.weights(node)."
+        )
+
+    def _ask(self, kind: str, arguments: dict[int, Any]) -> Any:
+        """Sends each of these ranks its argument, and gives the answer of the first."""
+        for rank, argument in arguments.items():
+            self._send(rank, kind, argument)
+        answers = [self._receive(rank) for rank in arguments]
+        for _, error in answers:
+            if error:
+                raise error
         return answers[0][0]
+
+    # Failures and messages.
 
     def _let_finish(self, ranks: set[int]) -> None:
         """Waits for these workers' last reports. One that is ended sooner could not take leave of a live run."""
@@ -176,9 +202,9 @@ class Workers:
         ready = wait([self._children[rank].connection for rank in ranks], timeout)
         return [rank for rank in ranks if self._children[rank].connection in ready]
 
-    def _send(self, rank: int, message: Any) -> None:
+    def _send(self, rank: int, *message: Any) -> None:
         with self._talking_to(rank) as connection:
-            send(connection, message)
+            send(connection, *message)
 
     def _receive(self, rank: int) -> Any:
         with self._talking_to(rank) as connection:

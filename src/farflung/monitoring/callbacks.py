@@ -1,21 +1,15 @@
-"""What happens between steps when it is due: snapshots, evaluation, diagnostics, logs and the user's callback."""
+"""What happens between steps when it is due: snapshots, evaluation, diagnostics and logs."""
 
-import copy
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
-
-from torch import Tensor
 
 from farflung.config.options import Options
 from farflung.data.held_out import HeldOut
 from farflung.monitoring.diagnostics import Diagnostics
 from farflung.monitoring.evaluation import Evaluator
 from farflung.monitoring.metrics import MetricsLog
-from farflung.monitoring.observer import Observer, StepInfo
 from farflung.nodes.consensus import Consensus
-from farflung.nodes.modules import tensors_of
 from farflung.nodes.nodes import Nodes
 from farflung.runfolder import exports
 from farflung.runfolder.folder import RunFolder
@@ -29,6 +23,7 @@ class StepReport:
     Attributes:
         step: steps completed. Before the first, it is 0 and there is no `lr`.
         period: the current H.
+        wants_row, wants_end: the user's callback has logged a number, or has asked the run to stop.
         is_best: its evaluation is the best so far.
         failure: an error that is to end the run, once all processes have saved.
     """
@@ -39,6 +34,8 @@ class StepReport:
     is_last: bool = False
     validation: dict[str, Any] = dataclasses.field(default_factory=dict)
     diagnostics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    wants_row: bool = False
+    wants_end: bool = False
     is_best: bool = False
     failure: BaseException | None = None
 
@@ -122,6 +119,20 @@ class Diagnosis(Callback):
 
 
 @dataclasses.dataclass
+class EarlyEnd(Callback):
+    """Makes a step the run's last, once all processes know that a callback wants that."""
+
+    ends_here: Callable[[StepReport], bool]
+    validation: Validation | None
+
+    def after_step(self, report: StepReport) -> None:
+        if report.step and not report.is_last and self.ends_here(report):
+            report.is_last = True
+            if self.validation:  # Again, if need be: an asynchronous run's result holds work that its server lacks.
+                report.validation = self.validation.evaluate()
+
+
+@dataclasses.dataclass
 class Logging(Callback):
     """Writes a row of metrics at each interval, and whenever an earlier callback has measured something."""
 
@@ -133,37 +144,7 @@ class Logging(Callback):
 
     def after_step(self, report: StepReport) -> None:
         measures = report.validation | report.diagnostics
-        if measures or report.is_last or (report.step and report.step % self.interval == 0):
+        if measures or report.is_last or report.wants_row or (report.step and report.step % self.interval == 0):
             self.metrics.log(report.step, report.lr, measures, report.period)
         if report.validation:
             report.is_best = self.metrics.note_evaluation(report.step, report.validation)
-
-
-@dataclasses.dataclass
-class UsersCallback(Callback):
-    """Hands each step to the user's function, until that fails."""
-
-    observer: Observer
-    nodes: Nodes
-    has_failed: bool = False
-
-    def looks_at(self, step: int) -> bool:
-        return True
-
-    def after_step(self, report: StepReport) -> None:
-        if report.lr is None:
-            return
-        losses = dict(zip(self.nodes.ids, self.nodes.losses.tolist(), strict=True))
-        with self.nodes.placement.lending(functools.partial(_weights_of, self.nodes)) as read:
-            if self.has_failed:
-                return
-            try:
-                self.observer.stepped(StepInfo(report.step, report.lr, losses, read, copy.deepcopy(report.validation)))
-            except (Exception, SystemExit, KeyboardInterrupt) as error:
-                self.has_failed = True
-                report.failure = error
-
-
-def _weights_of(nodes: Nodes, node: int) -> dict[str, Tensor]:
-    module = nodes.modules[nodes.ids.index(node)]
-    return {name: value.to("cpu", copy=True) for name, value in tensors_of(module).items()}

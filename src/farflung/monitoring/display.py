@@ -20,7 +20,8 @@ from farflung.config.options import Options
 from farflung.config.recipes import flatten_settings
 from farflung.errors import BadInputError, format_bytes, format_count, printable
 from farflung.monitoring.loggers import Loggers
-from farflung.monitoring.observer import Observer, StepInfo
+from farflung.monitoring.observer import Observer
+from farflung.monitoring.step_info import StepInfo
 from farflung.network.units import format_rate, format_seconds
 from farflung.runfolder.trust import remember_imports
 
@@ -71,6 +72,10 @@ class Display(Observer):
         if (self._console.is_terminal or self._console.is_jupyter) and not self._console.quiet:
             self._live = Live(console=self._console, transient=True, auto_refresh=False)
             self._live.start()
+
+    def wrap_callback(self, wrap: Callable[[Callable[[StepInfo], Any]], Callable[[StepInfo], Any]]) -> None:
+        if self._callback:
+            self._callback = wrap(self._callback)
 
     def stepped(self, info: StepInfo) -> None:
         if self._callback:

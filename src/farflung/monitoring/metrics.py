@@ -112,6 +112,11 @@ class MetricsLog:
         for name, values in curves:
             self._nodes.readback.later(functools.partial(self._count_curve, name), values)
 
+    def add_to_next_row(self, numbers: dict[str, float]) -> None:
+        """A later number of the same name replaces an earlier one. The row gets the mean over the processes."""
+        for name, number in numbers.items():
+            self._unshared_means[name] = [number, 1]
+
     def _count_scores(self, names: list[str], continues: bool, *columns: Tensor) -> None:
         tokens, counts, losses, accuracies, *metrics = (column.double().numpy() for column in columns)
         # A node that has yet to take its first step has no accuracy.

@@ -3,12 +3,15 @@
 import contextlib
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from farflung._util.randomness import CPU
+from farflung._util.scratch import is_in_scratch
 from farflung._util.threads import Threads
+from farflung._util.trees import map_tensors
 from farflung.comm.comm import Comm
 from farflung.comm.ledger import Purpose
 from farflung.comm.transport import LocalTransport
@@ -22,6 +25,23 @@ _NUMBERS_AT_ONCE = 2**21  # Bounds the scratch memory, whatever the model's size
 
 Evaluating = Callable[[], contextlib.AbstractContextManager[None]]
 Buffers = dict[str, Tensor]
+
+
+class ModelState(NamedTuple):
+    """A model's tensors on the CPU: its `state_dict`, and the buffers that this leaves out."""
+
+    weights: dict[str, Any]
+    buffers: dict[str, Tensor]
+
+    def load_into(self, model: nn.Module) -> None:
+        model.load_state_dict(self.weights, strict=False)
+        for name, buffer in self.buffers.items():
+            model.get_buffer(name).data = buffer
+
+    def loaded_into_a_copy_of(self, model: nn.Module) -> nn.Module:
+        own = replicate(model, CPU)
+        self.load_into(own)
+        return own.eval()
 
 
 class Refresh:
@@ -141,6 +161,13 @@ class Consensus:
     def tensors(self) -> dict[str, Tensor | Scattered]:
         """Gives the tensors of the model's `state_dict`, for writing them to a file."""
         return self._nodes.placement.scattered(tensors_of(self.model))
+
+    def on_cpu(self, wanted: bool, into: dict[str, Tensor] | None = None) -> ModelState:
+        """Copies the model's tensors. Sharded ones are joined where they are `wanted`, perhaps `into` those."""
+        weights = self._nodes.placement.whole_weights(self.model.state_dict(), wanted, into)
+        weights = map_tensors(lambda tensor: tensor if is_in_scratch(tensor) else tensor.to(CPU, copy=True), weights)
+        buffers = {name: each.to(CPU, copy=True) for name, each in self.model.named_buffers() if name not in weights}
+        return ModelState(weights, buffers)
 
     def buffers_of(self, node: int) -> Buffers:
         """Gives every process a copy of that node's buffers."""

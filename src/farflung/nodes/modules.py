@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from farflung._util._compat import accumulation_hooks, forward_pre_hooks, gradient_hooks, is_compiled
+from farflung._util._compat import (
+    accumulation_hooks,
+    forward_pre_hooks,
+    gradient_hooks,
+    hook_registries,
+    is_compiled,
+    own_buffers,
+    own_children,
+    own_parameters,
+)
 from farflung.nodes.closures import Closures
 
 
@@ -94,6 +103,17 @@ def aliases_in(model: nn.Module) -> list[tuple[str, str]]:
         (name, each, owners.get(each.data_ptr())) for name, each in tensors if not (each.is_sparse or each.is_meta)
     ]
     return [(name, owner[0]) for name, each, owner in found if owner and owner[1] is not each]
+
+
+def registry_sizes(model: nn.Module) -> dict[str, int]:
+    """Counts the layers, tensors and hooks that each layer has registered, and the hooks of each parameter."""
+    sizes = {}
+    for path, layer in model.named_modules():
+        registries = own_children(layer), own_parameters(layer), own_buffers(layer), *hook_registries(layer)
+        sizes[f"the hooks or parts of {path or type(layer).__name__}"] = sum(map(len, registries))
+    for name, parameter in model.named_parameters():
+        sizes[f"the hooks of {name}"] = len(gradient_hooks(parameter) + accumulation_hooks(parameter))
+    return sizes
 
 
 def has_extra_state(module: nn.Module) -> bool:

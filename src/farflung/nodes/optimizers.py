@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,14 +12,16 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from farflung._util._compat import has_global_optimizer_hooks
 from farflung._util.randomness import seeded_globals
 from farflung._util.threads import Threads, numbers_at_once
 from farflung._util.xla import is_xla
+from farflung.errors import BadInputError
 from farflung.nodes.compiled_steps import is_compilable, step_compiled
 from farflung.nodes.modules import parameter_like
 from farflung.nodes.nodes import Nodes
 from farflung.nodes.optimizer_state import export_state, import_state, widened
-from farflung.nodes.stock_optimizers import Unshielded, stock_type
+from farflung.nodes.stock_optimizers import Unshielded, is_patched, stock_type
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 
@@ -26,7 +29,9 @@ MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 # that has a method `widen`, which is told of the other nodes' tensors.
 _SHAREABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 _HAVE_FUSED_ADAM = ("cpu", "cuda", "mps", "xpu")
+# Keys of a parameter group, for what the optimizer itself and a callback have made of the schedule's rate.
 _OWN_FACTOR = "farflung_lr_factor"
+_OUTSIDE_FACTOR = "farflung_callback_factor"
 
 
 class NodeOptimizers:
@@ -64,6 +69,8 @@ class NodeOptimizers:
         self._optimizers = list(dict.fromkeys(self._of_row))
         self.can_step_alone = shareable and isinstance(first, Unshielded) and not nodes.compiled
         self.base_rates = [float(group["lr"]) for group in first.param_groups]
+        self._rates: Sequence[float] = self.base_rates
+        self._retired = weakref.WeakSet[Optimizer]()  # Those of earlier rounds' clients, while the user keeps them.
 
     def _made(self, make: MakeOptimizer, row: int, seed: int) -> Optimizer:
         with self._seeded(seed, row, 0):
@@ -80,9 +87,59 @@ class NodeOptimizers:
 
     def set_rates(self, rates: Sequence[float]) -> None:
         """Sets the learning rate of each parameter group."""
+        self._rates = rates
         for optimizer in self._optimizers:
-            for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * group.get(_OWN_FACTOR, 1)
+            _set_rates(optimizer.param_groups, rates)
+
+    @property
+    def outside_factor(self) -> float:
+        """What a callback has made of the schedule's rate, in the first group."""
+        return float(self.first.param_groups[0].get(_OUTSIDE_FACTOR, 1))
+
+    def take_over_from(self, earlier: "NodeOptimizers") -> None:
+        """Keeps what a callback has made of the rates of the optimizers that these replace."""
+        self._retired = earlier._retired
+        self._retired.update(earlier._optimizers)
+        for optimizer in self._optimizers:
+            for group, old in zip(optimizer.param_groups, earlier.first.param_groups, strict=True):
+                if _OUTSIDE_FACTOR in old:
+                    group[_OUTSIDE_FACTOR] = old[_OUTSIDE_FACTOR]
+
+    @contextlib.contextmanager
+    def following_changes(self) -> Iterator[None]:
+        """Inside it, a callback may change the optimizers. A new rate stays, as a factor on the schedule's."""
+        before = {optimizer: _rates_of(optimizer) for optimizer in (*self._optimizers, *self._retired)}
+        try:
+            yield
+        finally:
+            for optimizer in self._optimizers:
+                self._keep_new_rates(optimizer, before[optimizer])
+        changed = {optimizer for optimizer, rates in before.items() if _rates_of(optimizer) != rates}
+        if changed and changed.isdisjoint(self._optimizers):
+            raise BadInputError(
+                "The callback has changed the rate of an optimizer that is no longer in use, since sampled clients "
+                "get new ones in each round. Set the rate on every optimizer that your function has made so far."
+            )
+        if not self.is_shared:
+            return
+        if any(map(_has_hooks, self._optimizers)):
+            raise BadInputError(
+                "The callback has added an optimizer hook, but by now one optimizer steps several nodes. "
+                "Add the hook before the run, or in the function that makes the optimizer."
+            )
+        if len(set(map(_rates_of, self._optimizers))) > 1:
+            raise BadInputError(
+                "The callback has changed the rate of only some optimizers. Your function is called several times, "
+                "each time for some of the nodes. Keep every optimizer that it makes, and change them all."
+            )
+
+    def _keep_new_rates(self, optimizer: Optimizer, before: Sequence[float]) -> None:
+        for group, old, scheduled, base in zip(
+            optimizer.param_groups, before, self._rates, self.base_rates, strict=False
+        ):
+            without_factor = (scheduled or base) * group.get(_OWN_FACTOR, 1)
+            if group["lr"] != old and without_factor:
+                group[_OUTSIDE_FACTOR] = float(group["lr"]) / without_factor
 
     def offer(self, has_grad: NDArray[np.bool_]) -> None:
         """Sets each tensor's `.grad`, to None where it has none."""
@@ -152,8 +209,7 @@ class NodeOptimizers:
         step = alone.repeatable_step()
 
         def step_at(rates: Sequence[float]) -> None:
-            for group, rate in zip(groups, rates, strict=True):
-                group["lr"] = rate
+            _set_rates(groups, rates)
             step()
 
         return step_at
@@ -194,11 +250,26 @@ class NodeOptimizers:
         return export_state(self._of_row[row], self.tensors(row))
 
     def import_row(self, row: int, saved: dict[str, Any]) -> None:
-        import_state(self._of_row[row], self.tensors(row), saved)
+        """A callback's factor belongs to the run, so a node that starts afresh keeps it."""
+        optimizer = self._of_row[row]
+        factors = [group.get(_OUTSIDE_FACTOR) for group in optimizer.param_groups]
+        import_state(optimizer, self.tensors(row), saved)
+        for group, factor in zip(optimizer.param_groups, factors, strict=True):
+            if factor is not None:
+                group[_OUTSIDE_FACTOR] = factor
 
     def state(self, row: int) -> list[dict[str, Any]]:
         """One node's live optimizer state, tensor by tensor."""
         return [self._of_row[row].state[tensor] for tensor in self._tensors[row]]
+
+
+def _rates_of(optimizer: Optimizer) -> tuple[float, ...]:
+    return tuple(float(group["lr"]) for group in optimizer.param_groups)
+
+
+def _set_rates(groups: list[dict[str, Any]], rates: Sequence[float]) -> None:
+    for group, rate in zip(groups, rates, strict=True):
+        group["lr"] = rate * group.get(_OWN_FACTOR, 1) * group.get(_OUTSIDE_FACTOR, 1)
 
 
 def _step_in_place(optimizer: Optimizer) -> None:
@@ -234,8 +305,12 @@ def _is_foreign(optimizer: Optimizer) -> bool:
 
 
 def _is_customized(optimizer: Optimizer) -> bool:
-    """Whether it has hooks, or methods that were set on the instance."""
-    return any(callable(value) or ("hooks" in name and value) for name, value in vars(optimizer).items())
+    """Whether it has hooks, or methods that were set on the instance or patched into its class."""
+    return _has_hooks(optimizer) or any(map(callable, vars(optimizer).values())) or is_patched(stock_type(optimizer))
+
+
+def _has_hooks(optimizer: Optimizer) -> bool:
+    return has_global_optimizer_hooks() or any("hooks" in name and value for name, value in vars(optimizer).items())
 
 
 def _twin(parameter: nn.Parameter, view: Tensor) -> nn.Parameter:

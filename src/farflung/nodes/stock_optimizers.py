@@ -80,8 +80,21 @@ def quick_to_start(make: Callable[..., Optimizer]) -> Callable[..., Optimizer]:
     """`make`, with the class above in place of torch's if it is one of those, bare or in a `partial`."""
     partial = functools.partial(make)
     ours = next((kind for kind in (SGD, Adam, AdamW) if kind.stock is partial.func), None)
-    return make if ours is None else functools.partial(ours, *partial.args, **partial.keywords)
+    if ours is None or is_patched(ours.stock):
+        return make
+    return functools.partial(ours, *partial.args, **partial.keywords)
 
 
 def stock_type(optimizer: Optimizer) -> type[Optimizer]:
     return optimizer.stock if isinstance(optimizer, Unshielded) else type(optimizer)
+
+
+def is_patched(kind: type[Optimizer]) -> bool:
+    """Whether its `step`, or anything that wraps this, was written outside torch and farflung."""
+    step: Any = kind.step
+    while step is not None:
+        # A wrapper takes over the name and the module of what it wraps, but not its globals.
+        if not getattr(step, "__globals__", {}).get("__name__", "").startswith(("torch.", "farflung.")):
+            return True
+        step = getattr(step, "__wrapped__", None)
+    return False

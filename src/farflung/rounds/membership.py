@@ -177,6 +177,14 @@ class Membership:
     def write_record(self, folder: Path) -> None:
         """Writes what a replay needs."""
 
+    @property
+    def has_ended(self) -> bool:
+        return self._max_steps is not None and self.step >= self._max_steps
+
+    def end_here(self) -> None:
+        """Makes the step that has just ended the last one."""
+        self._max_steps = self.step
+
     def finish(self) -> None:
         """Ends its part in a run that has taken all its steps. It may add to the summary's findings."""
 

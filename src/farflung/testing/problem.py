@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 from farflung.config.options import Options
 from farflung.launch.launcher import run_to_end
 from farflung.launch.workers import Workers
-from farflung.monitoring.observer import StepInfo
+from farflung.monitoring.step_info import StepInfo
 from farflung.strategies.asynchronous import AsyncStrategy
 from farflung.strategies.core import Strategy
 

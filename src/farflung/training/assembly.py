@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from farflung._util.threads import Threads
@@ -10,7 +10,7 @@ from farflung.comm.comm import Comm
 from farflung.comm.world import World
 from farflung.data.feed import Feed
 from farflung.engine.engine import Engine
-from farflung.monitoring.callbacks import Diagnosis, Logging, Snapshots, UsersCallback, Validation
+from farflung.monitoring.callbacks import Diagnosis, EarlyEnd, Logging, Snapshots, StepReport, Validation
 from farflung.monitoring.diagnostics import Diagnostics
 from farflung.monitoring.evaluation import Evaluator
 from farflung.monitoring.metrics import MetricsLog
@@ -31,6 +31,7 @@ from farflung.training.job import Job
 from farflung.training.length import run_length
 from farflung.training.replica import Replica
 from farflung.training.run_data import RunData
+from farflung.training.users_callback import UsersCallback
 
 
 def open_data(job: Job, world: World, stored_config: Mapping[str, Any], exits: contextlib.ExitStack) -> RunData:
@@ -116,6 +117,7 @@ def make_monitors(
     engine: Engine,
     data: RunData,
     checkpointer: Checkpointer,
+    ends_here: Callable[[StepReport], bool],
 ) -> Monitors:
     options = job.options
     nodes = replica.nodes
@@ -140,7 +142,8 @@ def make_monitors(
     if options.diagnostics_interval:
         diagnostics = Diagnostics(nodes, comm, options.diagnostics_per_layer)
         monitors.callbacks.append(Diagnosis(options.diagnostics_interval, diagnostics, nodes))
-    monitors.callbacks.append(Logging(options.log_interval, metrics))
     if observer.wants_steps:
-        monitors.callbacks.append(UsersCallback(observer, nodes))
+        monitors.callbacks.append(UsersCallback(job, world, observer, replica, engine, metrics, load_consensus))
+    monitors.callbacks.append(EarlyEnd(ends_here, monitors.validation))
+    monitors.callbacks.append(Logging(options.log_interval, metrics))
     return monitors

@@ -5,6 +5,7 @@ import contextvars
 import inspect
 import itertools
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,8 +43,17 @@ def outlines_checked_by(check: OutlineCheck) -> Iterator[None]:
         _OUTLINE_CHECK.reset(token)
 
 
-def initial_model(options: Options, choice: Choice | None, datasets: Datasets) -> tuple[nn.Module, dict[str, Any]]:
-    """The model with its first weights, and how the run's record names it and its adapters."""
+class LocalReference(weakref.ref[nn.Module]):
+    """A weak reference, which in another process refers to nothing."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalReference, (nn.Module(),)
+
+
+def initial_model(
+    options: Options, choice: Choice | None, datasets: Datasets
+) -> tuple[nn.Module, dict[str, Any], LocalReference]:
+    """Gives the model with its first weights, how the run's record names it and its adapters, and its original."""
     description: dict[str, Any] = {"model": describe_object(options.model)}
     model: Any = options.model
     if choice:
@@ -55,6 +65,7 @@ def initial_model(options: Options, choice: Choice | None, datasets: Datasets) -
         seed_globals(options.seed, "first weights")
         model = call("The model function", model, **sizes)
     model = checked_module(model)
+    original = LocalReference(model)
     if has_compiled_parts(model) and not options.compile:
         warnings.warn(
             "Each node needs its own copy of the model, and those are not compiled. To compile them, set compile=True.",
@@ -90,7 +101,7 @@ def initial_model(options: Options, choice: Choice | None, datasets: Datasets) -
     if source:
         load_weights(model, source)
     model.zero_grad()
-    return model, description
+    return model, description, original
 
 
 def sizes_wanted_by(build: Any, tokenizer: object) -> set[str]:

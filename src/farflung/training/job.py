@@ -46,6 +46,7 @@ class Job:
 
     Attributes:
         model: a private copy with the first weights, on the CPU. If they are to be sharded, they lie in `scratch`.
+        passed_model: gives the module that `model` is a copy of, if the user still has that.
         parts: which part of the weights each of a node's devices holds, if they are sharded.
         dtypes, dtype: the types of the trainable weights, and that of the rows which hold them all.
         settings: the options as plain data, for the run's record.
@@ -82,7 +83,7 @@ class Job:
         mesh = self.layout.mesh
         self.scratch = ScratchFile()
         with self.scratch.allocating() if mesh and mesh.splits_weights else contextlib.nullcontext():
-            self.model, model_settings = initial_model(options, choice, self.datasets)
+            self.model, model_settings, self.passed_model = initial_model(options, choice, self.datasets)
         self.tokens_per_sample = self.datasets.tokens_per_sample() if options.max_tokens else None
         length = None
         with contextlib.suppress(BadInputError):  # Epochs of the nodes' own data have no length before that is read.
@@ -98,7 +99,6 @@ class Job:
         weights = trainable(self.model)
         self.dtypes = tuple(dict.fromkeys(parameter.dtype for parameter in weights.values()))
         self.dtype = FlatLayout(self.model).dtype
-        self.default_dtype = torch.get_default_dtype()
         trial = self.optimizer.build(list(weights.values()), list(weights)) if self.optimizer else None
         self.lr = peak_rate(trial) if trial else self.strategy.default_lr if options.lr is None else options.lr
         self.is_pretrained_from_files = bool(choice and is_published_as_it_is(choice))

@@ -9,12 +9,11 @@ import torch
 
 from farflung._util.choices import describe
 from farflung._util.scratch import is_in_scratch
-from farflung._util.trees import map_tensors
 from farflung.comm.world import World
 from farflung.engine.engine import Engine
 from farflung.monitoring.metrics import MetricsLog
 from farflung.monitoring.monitors import Monitors
-from farflung.nodes.consensus import Consensus
+from farflung.nodes.consensus import Consensus, ModelState
 from farflung.placement.overview import summary_of
 from farflung.runfolder import exports
 from farflung.runfolder.folder import FORMAT_VERSION
@@ -29,13 +28,9 @@ from farflung.version import __version__
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """`buffers` are those of the consensus model that its `state_dict`, which is `weights`, leaves out.
+    """Weights in the job's scratch file are not in `model`. They have replaced the first ones there."""
 
-    Weights in the job's scratch file are not among them. They have replaced the first ones there.
-    """
-
-    weights: dict[str, Any]
-    buffers: dict[str, Any]
+    model: ModelState
     summary: dict[str, Any]
     traffic: TrafficRecord
 
@@ -55,8 +50,7 @@ def finish(
     consensus = load_consensus()
     # A local worker passes its result to the parent only if it is the first.
     wanted = bool(world.launch or world.transport.rank == 0 or (folder and folder.writer))
-    weights = replica.nodes.placement.whole_weights(consensus.model.state_dict(), wanted, into=job.model.state_dict())
-    weights = map_tensors(lambda tensor: tensor if is_in_scratch(tensor) else tensor.to("cpu", copy=True), weights)
+    weights, buffers = consensus.on_cpu(wanted, into=job.model.state_dict())
     summary = _summary(job, world, replica.ctx, engine, monitors.metrics, replica.steps_done, scores)
 
     def write() -> None:
@@ -69,9 +63,8 @@ def finish(
             folder.write_result(checkpointer.frozen.for_export(weights), summary)
 
     world.on_all_ranks(write)
-    buffers = {name: buffer.cpu() for name, buffer in consensus.model.named_buffers() if name not in weights}
     in_memory = {name: tensor for name, tensor in weights.items() if not is_in_scratch(tensor)}
-    return Outcome(in_memory, buffers, summary, monitors.traffic.record)
+    return Outcome(ModelState(in_memory, buffers), summary, monitors.traffic.record)
 
 
 def _summary(

@@ -31,6 +31,7 @@ from farflung.training.checkpointer import Checkpointer
 from farflung.training.devices import deterministic_kernels
 from farflung.training.job import Job
 from farflung.training.lookahead import LOCAL_STAGES, Lookahead
+from farflung.training.replica import Replica
 from farflung.training.results import Outcome
 from farflung.training.triggers import Triggers
 
@@ -64,14 +65,15 @@ class Trainer:
         self.consensus = self.replica.new_consensus(borrow=True, refresh=self.refresh)
         self.engine = assembly.make_engine(job, self.replica, self.data)  # It changes the modules, so it comes last.
         self.replica.start(self, self.length.max_steps)
+        self._triggers = Triggers(self.options, self.length.steps_per_epoch, world, self.interrupts)
+        ends_here = functools.partial(_ends_here, self._triggers, self.replica)
         self.monitors = assembly.make_monitors(
-            job, world, observer, self.replica, self.consensus, self.engine, self.data, self.checkpointer
+            job, world, observer, self.replica, self.consensus, self.engine, self.data, self.checkpointer, ends_here
         )
         self._lookahead = Lookahead(self.engine, self.replica.pipeline, self.data.feed)
         self._tokens = TokenCount(
             job.datasets.text.input_shape[0] if job.datasets.text else None, self.replica.nodes.placement
         )
-        self._triggers = Triggers(self.options, self.length.steps_per_epoch, world.transport, self.interrupts)
 
         state = self.checkpointer.find_state(self.settings, self.data, self.replica)
         if state:
@@ -84,7 +86,6 @@ class Trainer:
 
     def run(self) -> Outcome:
         """Trains to the end, and saves on the way. A signal, or a failed callback, makes it save and raise."""
-        last = self.length.max_steps
         failure = None
         with contextlib.ExitStack() as exits:
             if self.folder or self.world.transport.size > 1:
@@ -104,10 +105,10 @@ class Trainer:
                 is_due, stops = self._triggers.check(report.step, seconds)
                 if report.is_last or (self.folder and (is_due or report.is_best)):
                     self.save()
-                if stops:
+                if stops or report.is_last:
                     break
             self._triggers.close()
-            if failure or self.steps_done < last:
+            if failure or not self.replica.membership.has_ended:
                 how = f" Continue with: farflung resume {self.folder.path} (or resume=True)" if self.folder else ""
                 raise failure or Interrupted(f"Stopped after step {self.steps_done}.{how}")
             self.replica.membership.finish()
@@ -209,7 +210,8 @@ class Trainer:
 
     def _call_back(self) -> StepReport:
         step = self.steps_done
-        report = StepReport(step, self._lr_at(step), self.replica.ctx.period, step == self.length.max_steps)
+        lr = self._lr_at(step) * (self.replica.ctx.optimizers.outside_factor if self.job.optimizer else 1)
+        report = StepReport(step, lr, self.replica.ctx.period, step == self.length.max_steps)
         evaluates = self.job.datasets.val is not None and self.length.evaluates_at(step)
         with self.saving_on_failure(everywhere=evaluates):
             self.monitors.after_step(report)
@@ -351,3 +353,11 @@ class Trainer:
 
     def reassigned(self) -> None:
         self.engine.reset()
+
+
+def _ends_here(triggers: Triggers, replica: Replica, report: StepReport) -> bool:
+    """Ends the run at this step if a callback has asked for that, and all processes know."""
+    ends = triggers.agree_on_end(report.wants_end, have_met=bool(report.validation))
+    if ends:
+        replica.membership.end_here()
+    return ends

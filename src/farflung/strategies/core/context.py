@@ -140,9 +140,9 @@ class Context:
         self.num_nodes = self.comm.num_nodes
         self._applied = self.nodes.grads
         if self._make_optimizer and ours:
-            self._optimizers = NodeOptimizers(
-                self._make_optimizer, self.nodes, self._applied, self.threads, self.plan.seed
-            )
+            optimizers = NodeOptimizers(self._make_optimizer, self.nodes, self._applied, self.threads, self.plan.seed)
+            optimizers.take_over_from(self.optimizers)
+            self._optimizers = optimizers
 
     def log(self, name: str, value: float | Tensor) -> None:
         """Adds a point to a curve: one number that is the same in every process, or one for each node as [K].
