@@ -1,4 +1,4 @@
-"""`farflung.compare`, `tune`, `plan`, `report` and `load`: what the commands do, with Python's objects."""
+"""`farflung.compare`, `tune`, `plan`, `report`, `load` and `doctor`: what the commands do, with Python's objects."""
 
 import contextlib
 import dataclasses
@@ -19,6 +19,7 @@ from farflung.config.settings import require_applicable
 from farflung.errors import BadInputError, RunFailedError, suggestion
 from farflung.experiments import compare as comparing
 from farflung.experiments import plan as planning
+from farflung.experiments.doctor import Diagnosis, diagnose
 from farflung.experiments.grid import make_variants
 from farflung.experiments.results import Comparison, Result, Tuning
 from farflung.experiments.stored_model import stored_model
@@ -137,6 +138,17 @@ def load(folder: str | os.PathLike[str], model: Any = None, *, trust: bool = Fal
         raise BadInputError(f"{folder} is not a run folder: it has no {CONFIG}. For a folder of runs, use report.")
     run = read_run(path, path.name)
     return Result(functools.partial(stored_model, path, model, checked("trust", trust, bool)), run.summary, run)
+
+
+def doctor(device: str = "auto", out: str | os.PathLike[str] | None = None) -> Diagnosis:
+    """Checks farflung on a device, as `farflung doctor` does. The result has `passed`, and prints as a table.
+
+    Args:
+        device: as for `train`.
+        out: gets that table as `doctor.txt`. Without it nothing is written.
+    """
+    folder = None if out is None else checked("out", out, Path).expanduser()
+    return diagnose(OPTIONS["device"].checked(device), folder)
 
 
 def _listed(given: tuple[Any, ...]) -> list[Any]:

@@ -19,6 +19,7 @@ from farflung.comm.torchrun import current_launch
 from farflung.config.recipes import list_recipes
 from farflung.errors import BadInputError, RunFailedError, format_bytes, printable
 from farflung.experiments.compare import compare
+from farflung.experiments.doctor import RESULT_FILE, diagnose
 from farflung.experiments.grid import make_variants
 from farflung.experiments.plan import plan
 from farflung.experiments.tuning.tune import tune
@@ -126,6 +127,15 @@ def _plan(typed: dict[str, Any], started: float) -> None:
     print(terminal_table([header, *map(_row, forecasts)], notes))
 
 
+def _doctor(typed: dict[str, Any], started: float) -> None:
+    out = Path(typed["out"]).expanduser() if "out" in typed else _new_folder()
+    diagnosis = diagnose(typed.get("device", "auto"), out)
+    print(diagnosis)
+    print(printable(f"This text is in {out / RESULT_FILE}."))
+    if not diagnosis.passed:
+        raise RunFailedError("Some checks failed. Please paste the text above into a bug report.")
+
+
 COMMANDS: dict[str, tuple[Callable[[dict[str, Any], float], bool | None], str, str]] = {
     "train": (_train, "", "train a model on simulated or real nodes"),
     "resume": (_resume, "RUN ", "continue the run in a folder"),
@@ -135,6 +145,7 @@ COMMANDS: dict[str, tuple[Callable[[dict[str, Any], float], bool | None], str, s
     "plan": (_plan, "[STRATEGY ...] ", "predict each strategy's cost on a network, without training"),
     "coordinator": (_coordinator, "--bind HOST:PORT ", "let the hosts of a live run find each other"),
     "replay": (_replay, "RUN ", "repeat a live run in one process, from any of its hosts' folders"),
+    "doctor": (_doctor, "", "check that small runs on a device give the weights that they should"),
     "recipes": (lambda typed, started: print(list_recipes()), "", "list the recipes that --config takes by name"),
 }
 """Each command's function, its positional arguments, and what it does."""

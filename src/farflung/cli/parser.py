@@ -122,6 +122,10 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str, arguments: Seq
         add("runs", "RUN", "a run folder, finished or not, or a folder of them", nargs="+")
         add("--out", "FILE", "the page (default: report.html, inside a single folder)")
         return flags | _add_options(parser, [option for option in FLAGS.values() if option.reporting], lambda _: True)
+    if command == "doctor":
+        add("--device", "D", "auto, cpu, cuda, cuda:N, mps, xla, or another accelerator (default: auto)")
+        add("--out", "DIR", "the folder for the result (default: a new one under runs)")
+        return flags
     if command == "coordinator":
         add("--bind", "HOST:PORT", "the address to listen on", required=True)
         for name, kind in annotations_of(Rules).items():
