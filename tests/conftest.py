@@ -13,6 +13,13 @@ SLOWEST_FILES = ["conformance", "live_runs", "emulated_gpu", "gpu", "docs", "sha
 SLOWEST_FILES += ["live_asynchronous", "tune", "sharded_weights", "matrix"]
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A machine with a GPU is often bare, and lacks packages that the other files import."""
+    if config.getoption("markexpr") == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text()
+    return None
+
+
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOWEST_FILES)
 

@@ -35,6 +35,7 @@ def on_gpu(request):
         def ready(*rank):
             warnings.simplefilter("error")
             warnings.filterwarnings("ignore", ".*seem to share")
+            warnings.filterwarnings("ignore", "RNN module weights are not part of")  # They lie in the nodes' rows.
             if emulated:
                 Gpus.install()
             return function(*rank)
@@ -168,3 +169,24 @@ def test_processes_on_gpus_equal_one_on_the_cpu(on_gpu):
     found = on_gpu(lambda rank: [weights_on("cuda", strategy=each)[0] for each in EVERY_STRATEGY], ranks=2)
     assert_same(found[0], found[1], 0)
     assert_same(found[0], [weights_on("cpu", strategy=each)[0] for each in EVERY_STRATEGY], 1e-8)
+
+
+def test_deterministic_kernels_serve_a_label_for_each_pixel(on_gpu):
+    def model():
+        return seeded(lambda: nn.Conv2d(2, 3, 1))
+
+    images = samples(64).tensors[0]
+    data = torch.utils.data.TensorDataset(images, images.argmax(1))
+    found, _ = on_gpu(lambda: weights_on("cuda", model, data, deterministic=True))
+    assert_same(found, weights_on("cpu", model, data)[0], 1e-8)
+
+
+@pytest.mark.slow
+def test_the_doctor_finds_nothing(on_gpu):
+    def scenario():
+        STRATEGIES.entries = {"diloco": farflung.DiLoCo}  # In this child only. Another test has every strategy.
+        return farflung.doctor("cuda")
+
+    diagnosis = on_gpu(scenario)
+    assert diagnosis.passed, str(diagnosis)
+    assert any("batched" in finding.paths for finding in diagnosis.findings)

@@ -202,7 +202,7 @@ class Gpus:
         torch._cudnn_rnn_flatten_weight, cuda = flatten, torch.cuda
         cuda.device_count, cuda.current_device = lambda: self.count, lambda: self.current
         cuda.device = type("device", (), {"__new__": lambda _, device: using(device)})
-        cuda.get_device_properties = lambda device=None: types.SimpleNamespace(total_memory=self.total)
+        cuda.get_device_properties = lambda device=None: types.SimpleNamespace(name="emulated", total_memory=self.total)
         cuda.mem_get_info, cuda.get_device_capability = memory, lambda device=None: (9, 0)
         cuda.memory_allocated, cuda.memory_reserved = lambda _: self.live, lambda _: self.live + self.cached
         cuda.Stream = cuda.stream = cuda.default_stream = torch.accelerator.current_stream = Stream

@@ -148,7 +148,9 @@ class DistributedTransport(Transport):
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         wire = tensor.detach().to(self._wire_device).contiguous()
         with self._waiting():
-            dist.broadcast(bytes_of(wire), self._ranks[source], group=self._data)
+            # Under NCCL, only the wait for an asynchronous call has a timeout.
+            work: Any = dist.broadcast(bytes_of(wire), self._ranks[source], group=self._data, async_op=True)
+            work.wait()
         tensor.detach().copy_(wire)
 
     @property

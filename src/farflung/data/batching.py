@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from farflung._util.accelerators import as_current
 from farflung._util.randomness import seed_globals
 from farflung._util.trees import map_batch, tensors_in
 from farflung.data.images.augmentation import Augmentation, Key
@@ -138,7 +139,9 @@ class Batcher:
         """Runs in one of the pool's threads. On a stream of its own, the copy to a GPU overlaps with training."""
         if self.device.type != "cuda":
             return self._finish(request, dataset, loaded)
-        with torch.cuda.stream(stream := _copy_stream(self.device)):
+        stream = _copy_stream(self.device)
+        # A new thread's current GPU is the first, on which every process would then open a context.
+        with as_current(self.device), torch.cuda.stream(stream):
             parts = self._finish(request, dataset, loaded)
         stream.synchronize()
 

@@ -41,7 +41,15 @@ def default_loss(model: nn.Module, batch: Any, label_smoothing: float = 0.0) -> 
         )
     else:
         classes = targets.argmax(1)
-    return _with_accuracy(functional.cross_entropy(logits, targets, label_smoothing=label_smoothing), logits, classes)
+    return _with_accuracy(_cross_entropy(logits, targets, label_smoothing), logits, classes)
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, label_smoothing: float) -> Tensor:
+    is_spatial = logits.ndim > 2 and not targets.is_floating_point()
+    if is_spatial and torch.are_deterministic_algorithms_enabled():  # CUDA has no such kernel for further axes.
+        logits = logits.movedim(1, -1).flatten(0, -2)
+        targets = targets.flatten()
+    return functional.cross_entropy(logits, targets, label_smoothing=label_smoothing)
 
 
 def may_lack_labels(tensor: Tensor) -> bool:

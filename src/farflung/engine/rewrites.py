@@ -40,6 +40,9 @@ class Rewrites(TorchFunctionMode):
             raise NotImplementedError(
                 "the model asks about gradients, or reaches a weight other than through its layer"
             )
+        if func is functional.batch_norm and self._device == "cuda":
+            # cuDNN would ask whether the input is in channels-last, which vmap refuses to answer.
+            args = args[0].contiguous(), *args[1:]
         if torch.is_autocast_enabled(self._device) and (dtype := self._autocast_type(func)):
             given = args[0].dtype if func is functional.batch_norm else None
             args, kwargs = map_tensors(lambda each: each.to(dtype) if each.dtype in _CAST else each, (args, kwargs))

@@ -23,7 +23,7 @@ from farflung.monitoring.display import Display
 from farflung.monitoring.observer import Observer
 from farflung.planning.memory import check_device_memory, job_that_fits
 from farflung.runfolder.traffic import TrafficRecord
-from farflung.training.devices import assign_device
+from farflung.training.devices import assign_device, deterministic_kernels
 from farflung.training.job import Job
 from farflung.training.memberships import membership_for
 from farflung.training.results import Outcome
@@ -77,7 +77,9 @@ def run_here(job: Job, transport: Transport, observer: Observer, launch: Launch 
     if is_one_of_several(device) and device.index is None and transport.size == 1:
         device = torch.device(device.type, module_of(device).current_device())
     device, sharers, backend = assign_device(device, job.options.backend, transport, launch)
-    with preserved_globals(device), as_current(device):
+    # cuBLAS reads its setting at the first product, and the memory check has one.
+    kernels = deterministic_kernels() if job.options.deterministic else contextlib.nullcontext()
+    with preserved_globals(device), as_current(device), kernels:
         if has_own_memory(device):
             on_all_ranks(transport, lambda: check_device_memory(job, device, transport.rank, sharers))
         if isinstance(transport, DistributedTransport):

@@ -28,7 +28,6 @@ from farflung.runfolder.checkpoint import MODEL_KEY, SHARED, node_key
 from farflung.runfolder.identity import RunIdentity
 from farflung.training import assembly, identities, results
 from farflung.training.checkpointer import Checkpointer
-from farflung.training.devices import deterministic_kernels
 from farflung.training.job import Job
 from farflung.training.lookahead import LOCAL_STAGES, Lookahead
 from farflung.training.replica import Replica
@@ -54,8 +53,6 @@ class Trainer:
         self.checkpointer = Checkpointer(job, world, observer, exits)
         self.folder = self.checkpointer.folder
         exits.enter_context(freed_memory_returned() if job.parts else freed_memory_kept())
-        if self.options.deterministic:
-            exits.enter_context(deterministic_kernels())
 
         self.data = assembly.open_data(job, world, self.checkpointer.stored_config, exits)
         self.length = self.data.length
