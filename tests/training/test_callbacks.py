@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import assert_same, cross_entropy, perceptron, points, read_metrics, read_summary, train
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import farflung
@@ -130,9 +131,10 @@ def sloped():
         (Scaled, lambda module: setattr(module, "scale", 3.0)),
         (sloped, lambda module: setattr(module[1], "negative_slope", 0.9)),
         (sloped, lambda module: module[0].register_forward_hook(lambda *call: call[-1] * 2)),
+        (sloped, lambda module: module.add_module("1", nn.Tanh())),
         (sloped, lambda module: module[0].weight.data.mul_(0.5)),
     ],
-    ids=["attribute", "layer's setting", "hook", "weights"],
+    ids=["attribute", "layer's setting", "hook", "layer", "weights"],
 )
 def test_a_change_to_one_nodes_module_reaches_that_node_alone(model, change):
     def last_weights(acts, **options):
@@ -165,6 +167,7 @@ def test_a_change_to_one_nodes_module_reaches_that_node_alone(model, change):
     [
         (lambda module: module[0].weight.data.mul_(0.5), r"0\.weight, of which all nodes share one copy"),
         (lambda module: module[0].requires_grad_(False), r"requires_grad of 0\.weight"),
+        (lambda module: prune.l1_unstructured(module[0], "weight", 0.5), "which parameters the model has"),
         (lambda module: module.float(), r"the storage of 0\.weight"),
     ],
 )
@@ -182,6 +185,7 @@ def test_a_change_that_the_rows_cannot_follow_is_refused_and_spoils_nothing(chan
         lambda model: model[0].requires_grad_(False),
         lambda model: model[0].weight.data.mul_(0.5),
         lambda model: model[1].eval(),
+        lambda model: model.add_module("1", nn.Tanh()),
         lambda model: model[1].register_forward_hook(print),
     ],
 )
@@ -230,9 +234,53 @@ def test_a_rate_from_a_callback_takes_effect_and_outlasts_a_resume(kind, way, tm
     assert read_metrics(tmp_path)[-1]["lr"] == pytest.approx(0.01)
 
 
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+@pytest.mark.parametrize("schedule", ["constant", "cosine"])
+def test_a_scheduler_that_warms_up_from_zero_sets_every_rate(schedule):
+    def multiplier(done):
+        return min(done / 4, 1)
+
+    schedulers = []
+    rates = []
+
+    def make(parameters):
+        optimizer = torch.optim.SGD(parameters, lr=0.1)
+        schedulers.append(torch.optim.lr_scheduler.LambdaLR(optimizer, multiplier))
+        return optimizer
+
+    def callback(info):
+        rates.append(info.lr)
+        for scheduler in schedulers:
+            scheduler.step()
+
+    actual = run(optimizer=make, callback=callback, schedule=schedule)
+    assert rates == pytest.approx([0.1 * multiplier(done) for done in range(12)])
+    assert_same(weights(actual), weights(run(lr=0.1, schedule=multiplier, warmup_steps=0)))
+
+
+def test_a_rate_on_a_trials_optimizer_alone_is_refused():
+    made = []
+
+    def make(parameters):
+        made.append(torch.optim.SGD(parameters, lr=0.1))
+        return made[-1]
+
+    with pytest.raises(farflung.BadInputError, match="an optimizer that steps no node"):
+        run(optimizer=make, callback=at(3, lambda info: made[0].param_groups[0].update(lr=0.01)))
+
+
+@pytest.mark.slow
+def test_a_repeated_comparison_leaves_a_stopped_run_stopped(tmp_path):
+    options = {"model": perceptron, "train_data": DATA, "val_data": DATA, "max_steps": 12, "progress": False}
+    for _ in range(3):
+        farflung.compare("ddp", callback=at(5, farflung.StepInfo.stop), out=tmp_path, **options)
+        (summary,) = tmp_path.glob("*/summary.json")
+        assert read_summary(summary.parent)["steps"] == 5
+
+
 def test_a_scheduler_of_an_earlier_rounds_optimizer_is_refused():
     make, callback = with_plateaus(torch.optim.SGD)
-    with pytest.raises(farflung.BadInputError, match="no longer in use"):
+    with pytest.raises(farflung.BadInputError, match="an optimizer that steps no node"):
         run(optimizer=make, callback=callback, **WAYS["sampled"])
 
 

@@ -151,6 +151,13 @@ def finished_before(variant: Variant, folder: Path) -> RunRecord | None:
     return None if run.is_text else run
 
 
+def _step_of_result(variant: Variant, folder: Path) -> int | None:
+    """Gives the step at which this very request has ended before. A callback may have stopped it early."""
+    if variant.options.callback and read_json(folder / REQUEST).get("options") == asked(variant):
+        return read_json(folder / SUMMARY).get("steps")
+    return None
+
+
 def _run(out: Path | None, workers: Workers | None, variant: Variant, shown: bool) -> tuple[RunRecord, str]:
     name = variant.folder_name
     began = time.time()
@@ -158,11 +165,14 @@ def _run(out: Path | None, workers: Workers | None, variant: Variant, shown: boo
     options = for_its_folder(variant, folder)
     if folder and options.resume and (folder / CONFIG).is_file():
         options = options_from(filled_from(flatten(vars(options)), lasting_options(folder), folder))
+    ended_at = _step_of_result(variant, folder) if folder else None
     if folder and not RunFolder(folder).holds_a_run():
         _record_request(variant, folder)
     try:
         watch = _watch(variant, folder if options.resume else None)
-        finished = run_to_end(options if shown else options.replace(progress=False), began, workers, True, watch)
+        finished = run_to_end(
+            options if shown else options.replace(progress=False), began, workers, True, watch, ended_at
+        )
     except (RunFailedError, _StoppedEarly) as error:
         _record_request(variant, folder, failure=str(error))
         unstarted = RunRecord(name, asked(variant), [], failure=str(error))

@@ -49,8 +49,15 @@ def run_to_end(
     workers: Workers | None = None,
     brief: bool = False,
     watch: Callable[[dict[str, Any]], None] | None = None,
+    ended_at: int | None = None,
 ) -> FinishedRun:
-    """With `workers`, the run uses those processes and does not start its own. `watch` gets each row of its metrics."""
+    """Trains, and gives the result.
+
+    Args:
+        workers: the run uses those processes, and does not start its own.
+        watch: gets each row of its metrics.
+        ended_at: a run that resumes at this step is only checked, and takes no further step.
+    """
     launch = current_launch()
     display = Display(options, launch, brief, watch)
     options = options.replace(callback=None)  # It stays here, in the user's process.
@@ -59,6 +66,7 @@ def run_to_end(
             job, outcome = _run_under_torchrun(options, started, launch, display)
         else:
             job = job_that_fits(options, started)
+            job.ended_at = ended_at
             processes = job.layout.processes
             display.wrap_callback(functools.partial(guarded, job=job, has_workers=processes > 1))
             if processes == 1:

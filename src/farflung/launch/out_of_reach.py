@@ -11,7 +11,7 @@ from farflung.engine.snapshot import Snapshot
 from farflung.errors import BadInputError
 from farflung.launch.torch_settings import torch_settings
 from farflung.monitoring.step_info import StepInfo
-from farflung.nodes.modules import registry_sizes
+from farflung.nodes.modules import registered_in
 from farflung.training.job import Job
 
 UsersFunction = Callable[[StepInfo], Any]
@@ -19,12 +19,12 @@ UsersFunction = Callable[[StepInfo], Any]
 _DATA = ("train_data", "val_data", "collate")
 _SENT_TO_WORKERS = (*_DATA, "loss", "optimizer", "schedule", "strategy", "model")
 _OF_THE_MODEL = (
-    "The callback has changed {name} in the model that you passed, but the nodes train copies of it. "
+    "The callback has changed the part {name!r} of the model that you passed, but the nodes train copies of it. "
     "To change them, use info.modules. For a model to try out, use info.consensus()."
 )
 _OF_WORKERS = (
     "The callback has changed {name}, but it runs in your process and the nodes run in others, which have their own "
-    "copies. Set processes=1, or use torchrun, under which each process runs the callback."
+    "copies. If they do not need it, keep it outside the objects that they use. Otherwise set processes=1."
 )
 _OF_LOADERS = (
     "The callback has changed {name} in the data, but the loader workers read their own copies. "
@@ -89,8 +89,8 @@ def _snapshot_of(job: Job, options: tuple[str, ...]) -> Snapshot:
 
 def _beside_a_snapshot(model: nn.Module) -> dict[str, Any]:
     """Gives what a snapshot leaves out. A change to a parameter through `.data` shows only in its bits."""
-    parameters: dict[str, Any] = {
-        name: (parameter.requires_grad, None if parameter.is_meta else int(checksum_of_bits(parameter)))
-        for name, parameter in model.named_parameters()
-    }
-    return parameters | registry_sizes(model)
+    found: dict[str, Any] = registered_in(model)
+    for name, parameter in model.named_parameters():
+        bits = None if parameter.is_meta else int(checksum_of_bits(parameter))
+        found[name] = found[name], parameter.requires_grad, bits
+    return found

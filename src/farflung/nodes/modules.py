@@ -105,15 +105,15 @@ def aliases_in(model: nn.Module) -> list[tuple[str, str]]:
     return [(name, owner[0]) for name, each, owner in found if owner and owner[1] is not each]
 
 
-def registry_sizes(model: nn.Module) -> dict[str, int]:
-    """Counts the layers, tensors and hooks that each layer has registered, and the hooks of each parameter."""
-    sizes = {}
+def registered_in(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Gives the ids of each layer's own layers, tensors and hooks, and of each parameter's hooks."""
+    found = {}
     for path, layer in model.named_modules():
         registries = own_children(layer), own_parameters(layer), own_buffers(layer), *hook_registries(layer)
-        sizes[f"the hooks or parts of {path or type(layer).__name__}"] = sum(map(len, registries))
+        found[path or type(layer).__name__] = tuple(id(each) for registry in registries for each in registry.values())
     for name, parameter in model.named_parameters():
-        sizes[f"the hooks of {name}"] = len(gradient_hooks(parameter) + accumulation_hooks(parameter))
-    return sizes
+        found[name] = tuple(map(id, gradient_hooks(parameter) + accumulation_hooks(parameter)))
+    return found
 
 
 def has_extra_state(module: nn.Module) -> bool:

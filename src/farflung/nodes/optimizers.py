@@ -2,8 +2,7 @@
 
 import contextlib
 import itertools
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,9 +67,10 @@ class NodeOptimizers:
             self._of_row += [optimizer] * (rows.stop - rows.start)
         self._optimizers = list(dict.fromkeys(self._of_row))
         self.can_step_alone = shareable and isinstance(first, Unshielded) and not nodes.compiled
-        self.base_rates = [float(group["lr"]) for group in first.param_groups]
-        self._rates: Sequence[float] = self.base_rates
-        self._retired = weakref.WeakSet[Optimizer]()  # Those of earlier rounds' clients, while the user keeps them.
+        rates = _rates_of(first)
+        # A scheduler may start a group at 0. A callback's factor must still be able to raise it.
+        self.base_rates = [rate or 1.0 for rate in rates]
+        self._first_factors = [1.0 if rate else 0.0 for rate in rates]
 
     def _made(self, make: MakeOptimizer, row: int, seed: int) -> Optimizer:
         with self._seeded(seed, row, 0):
@@ -87,38 +87,48 @@ class NodeOptimizers:
 
     def set_rates(self, rates: Sequence[float]) -> None:
         """Sets the learning rate of each parameter group."""
-        self._rates = rates
         for optimizer in self._optimizers:
-            _set_rates(optimizer.param_groups, rates)
+            self._set_rates_of(optimizer.param_groups, rates)
 
-    @property
-    def outside_factor(self) -> float:
-        """What a callback has made of the schedule's rate, in the first group."""
-        return float(self.first.param_groups[0].get(_OUTSIDE_FACTOR, 1))
+    def _set_rates_of(self, groups: list[dict[str, Any]], rates: Sequence[float]) -> None:
+        for group, rate, first in zip(groups, rates, self._first_factors, strict=True):
+            group["lr"] = rate * group.get(_OWN_FACTOR, 1) * group.get(_OUTSIDE_FACTOR, first)
+
+    def rate_in_use(self, scheduled: float) -> float:
+        """Gives the first group's rate, if a scheduler or a callback has a hand in it, and else the schedule's."""
+        group = self.first.param_groups[0]
+        return float(group["lr"]) if _OUTSIDE_FACTOR in group or "initial_lr" in group else scheduled
 
     def take_over_from(self, earlier: "NodeOptimizers") -> None:
         """Keeps what a callback has made of the rates of the optimizers that these replace."""
-        self._retired = earlier._retired
-        self._retired.update(earlier._optimizers)
         for optimizer in self._optimizers:
             for group, old in zip(optimizer.param_groups, earlier.first.param_groups, strict=True):
                 if _OUTSIDE_FACTOR in old:
                     group[_OUTSIDE_FACTOR] = old[_OUTSIDE_FACTOR]
 
     @contextlib.contextmanager
-    def following_changes(self) -> Iterator[None]:
-        """Inside it, a callback may change the optimizers. A new rate stays, as a factor on the schedule's."""
-        before = {optimizer: _rates_of(optimizer) for optimizer in (*self._optimizers, *self._retired)}
+    def following_changes(self, made: Iterable[Optimizer], next_rates: Callable[[], Sequence[float]]) -> Iterator[None]:
+        """Inside it, a callback may change the optimizers.
+
+        A rate that it sets is the next step's, and stays as a factor on the schedule's `next_rates`. `made` has every
+        optimizer that the callback might hold, also those that step no node.
+        """
+        before = {optimizer: [group["lr"] for group in optimizer.param_groups] for optimizer in made}
         try:
             yield
         finally:
-            for optimizer in self._optimizers:
-                self._keep_new_rates(optimizer, before[optimizer])
-        changed = {optimizer for optimizer, rates in before.items() if _rates_of(optimizer) != rates}
-        if changed and changed.isdisjoint(self._optimizers):
+            # A rate that was set to the value that it had is still another object.
+            changed = {
+                optimizer: [group["lr"] is not old for group, old in zip(optimizer.param_groups, rates, strict=True)]
+                for optimizer, rates in before.items()
+            }
+            changed = {optimizer: flags for optimizer, flags in changed.items() if any(flags)}
+            for optimizer in changed.keys() & self._optimizers:
+                self._keep_new_rates(optimizer, changed[optimizer], next_rates())
+        if changed and changed.keys().isdisjoint(self._optimizers):
             raise BadInputError(
-                "The callback has changed the rate of an optimizer that is no longer in use, since sampled clients "
-                "get new ones in each round. Set the rate on every optimizer that your function has made so far."
+                "The callback has set the rate of an optimizer that steps no node. Your function is called for trials "
+                "too, and for sampled clients in each round. Keep every optimizer that it makes, and change them all."
             )
         if not self.is_shared:
             return
@@ -133,12 +143,10 @@ class NodeOptimizers:
                 "each time for some of the nodes. Keep every optimizer that it makes, and change them all."
             )
 
-    def _keep_new_rates(self, optimizer: Optimizer, before: Sequence[float]) -> None:
-        for group, old, scheduled, base in zip(
-            optimizer.param_groups, before, self._rates, self.base_rates, strict=False
-        ):
-            without_factor = (scheduled or base) * group.get(_OWN_FACTOR, 1)
-            if group["lr"] != old and without_factor:
+    def _keep_new_rates(self, optimizer: Optimizer, changed: Sequence[bool], rates: Sequence[float]) -> None:
+        for group, is_new, rate, base in zip(optimizer.param_groups, changed, rates, self.base_rates, strict=True):
+            without_factor = (rate or base) * group.get(_OWN_FACTOR, 1)
+            if is_new and without_factor:
                 group[_OUTSIDE_FACTOR] = float(group["lr"]) / without_factor
 
     def offer(self, has_grad: NDArray[np.bool_]) -> None:
@@ -209,7 +217,7 @@ class NodeOptimizers:
         step = alone.repeatable_step()
 
         def step_at(rates: Sequence[float]) -> None:
-            _set_rates(groups, rates)
+            self._set_rates_of(groups, rates)
             step()
 
         return step_at
@@ -265,11 +273,6 @@ class NodeOptimizers:
 
 def _rates_of(optimizer: Optimizer) -> tuple[float, ...]:
     return tuple(float(group["lr"]) for group in optimizer.param_groups)
-
-
-def _set_rates(groups: list[dict[str, Any]], rates: Sequence[float]) -> None:
-    for group, rate in zip(groups, rates, strict=True):
-        group["lr"] = rate * group.get(_OWN_FACTOR, 1) * group.get(_OUTSIDE_FACTOR, 1)
 
 
 def _step_in_place(optimizer: Optimizer) -> None:

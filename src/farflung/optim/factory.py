@@ -3,6 +3,7 @@
 import fnmatch
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
@@ -47,6 +48,13 @@ _KINDS_OF_OPTION: dict[type, Any] = {
 }
 
 
+class _Made(weakref.WeakSet[Optimizer]):
+    """Optimizers that somebody still holds. They stay behind when the factory goes to another process."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Made, ()
+
+
 class OptimizerFactory:
     """Builds the optimizer that the user asked for, as often as there are nodes.
 
@@ -73,6 +81,7 @@ class OptimizerFactory:
         self._make = quick_to_start(self._make)
         self._rate = {} if lr is None else {"lr": lr}
         self._outer: set[str] = set()
+        self.made = _Made()
 
     def fit_to(self, model: nn.Module) -> None:
         """Tells Muon which of the model's matrices are not hidden ones, and refuses a model that has no others."""
@@ -100,6 +109,7 @@ class OptimizerFactory:
             )
             raise BadInputError(f"The optimizer cannot be built with these settings: {error}{fix}") from error
         self._check(optimizer, tensors)
+        self.made.add(optimizer)
         if isinstance(optimizer, MuonWithAdamW):
             optimizer.outer = {each for name, each in zip(names, tensors, strict=True) if name in self._outer}
         if has_modes(optimizer):

@@ -53,6 +53,7 @@ class Job:
         facts: those of its `RunIdentity` that are about the model, the optimizer, its files and the network.
         is_pretrained_from_files: the model's name alone gives its weights.
         stores_frozen: the run folder holds the frozen weights too.
+        ended_at: the step at which a callback has ended this run before, if it is to stay ended.
         started: when the user asked for the run, in seconds since the epoch.
     """
 
@@ -61,6 +62,7 @@ class Job:
         if options.loss:
             check_loss(options.loss)
         self.started = started
+        self.ended_at: int | None = None
         self._strategy_as_given = make_strategy(options.strategy)
         self.traits = refusals.traits_of(options, self._strategy_as_given.for_run(None, 2))
         if launch and launch.size > 1:

@@ -76,6 +76,8 @@ class Trainer:
         if state:
             self.load_state_dict(state)
         self.checkpointer.go_on_from(self.steps_done)
+        if self.steps_done == job.ended_at:
+            membership.end_here()
 
     @property
     def steps_done(self) -> int:
@@ -102,7 +104,7 @@ class Trainer:
                 is_due, stops = self._triggers.check(report.step, seconds)
                 if report.is_last or (self.folder and (is_due or report.is_best)):
                     self.save()
-                if stops or report.is_last:
+                if stops:
                     break
             self._triggers.close()
             if failure or not self.replica.membership.has_ended:
@@ -201,13 +203,17 @@ class Trainer:
         can_look_ahead = self.replica.membership.is_fixed and self.world.transport.size == 1 and not profiler
         with contextlib.closing(traced(lambda: self.steps_done + 1, self.length.max_steps, profiler, period)) as steps:
             for step in steps:
+                if self.replica.membership.has_ended:
+                    return
                 if can_look_ahead and not (self._lookahead.taken or self._tokens.needs_batches):
                     self._lookahead.take(step, self._is_watched, self.monitors.needs_gradients, self._rates_at)
                 yield
 
     def _call_back(self) -> StepReport:
         step = self.steps_done
-        lr = self._lr_at(step) * (self.replica.ctx.optimizers.outside_factor if self.job.optimizer else 1)
+        lr = self._lr_at(step)
+        if self.job.optimizer:
+            lr = self.replica.ctx.optimizers.rate_in_use(lr)
         report = StepReport(step, lr, self.replica.ctx.period, step == self.length.max_steps)
         evaluates = self.job.datasets.val is not None and self.length.evaluates_at(step)
         with self.saving_on_failure(everywhere=evaluates):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor, nn
 
+from farflung._util._compat import own_children, own_parameters
 from farflung._util.randomness import preserved_globals
 from farflung.comm.roll_call import all_arrive
 from farflung.comm.world import World
@@ -21,9 +22,10 @@ from farflung.monitoring.metrics import MetricsLog
 from farflung.monitoring.observer import Observer
 from farflung.monitoring.step_info import Requests, StepInfo
 from farflung.nodes.consensus import Consensus, ModelState
-from farflung.nodes.modules import registry_sizes, tensors_of
+from farflung.nodes.modules import registered_in, tensors_of
 from farflung.nodes.nodes import Nodes
 from farflung.training.job import Job
+from farflung.training.length import RunLength
 from farflung.training.replica import Replica
 
 _ROLL_CALLS = itertools.count()  # A script may make several runs, and each roll call needs a name of its own.
@@ -34,6 +36,7 @@ class UsersCallback(Callback):
     """Calls the user's function after each step, until that fails."""
 
     job: Job
+    length: RunLength
     world: World
     observer: Observer
     replica: Replica
@@ -66,12 +69,18 @@ class UsersCallback(Callback):
         with contextlib.ExitStack() as exits:
             exits.callback(setattr, requests, "is_closed", True)
             if self.job.optimizer:
-                exits.enter_context(self.replica.ctx.optimizers.following_changes())
+                next_rates = functools.partial(self._rates_after, report.step)
+                exits.enter_context(self.replica.ctx.optimizers.following_changes(self.job.optimizer.made, next_rates))
             access = LocalAccess(self, report.step, read, exits)
             if self.has_lent_modules:  # The callback may have kept them.
                 access.modules()
             self.observer.stepped(StepInfo(report.step, lr, losses, copy.deepcopy(report.validation), access, requests))
         return requests
+
+    def _rates_after(self, step: int) -> list[float]:
+        """Gives the schedule's rates for the next step, or for its own last one."""
+        multiplier = self.length.schedule(min(step, self.length.whole_steps - 1))
+        return [rate * multiplier for rate in self.replica.ctx.optimizers.base_rates]
 
     def _follow(self, requests: Requests, report: StepReport) -> None:
         if requests.stops and self.job.options.join:
@@ -94,17 +103,17 @@ class UsersCallback(Callback):
         with self.engine.modules_as_built(), _rows_kept_valid(nodes):
             watched = [] if self.engine.is_plain_loop else nodes.modules
             snapshots = list(map(beside_buffers, watched))
-            sizes = list(map(registry_sizes, watched))
+            registered = list(map(registered_in, watched))
             yield
             changed = [name for snapshot in snapshots for name in snapshot.changed()]
-            for before, after in zip(sizes, map(registry_sizes, watched), strict=True):
+            for before, after in zip(registered, map(registered_in, watched), strict=True):
                 changed += [name for name in after if after[name] != before.get(name)]
         if changed:
             # The faster ways run one node's module, or a recording of it, for all nodes.
-            self.engine.take_plain_loop(step, f"the callback has changed {changed[0]}")
+            self.engine.take_plain_loop(step, f"the callback has changed the part {changed[0]!r}")
             self.observer.warn(
-                f"At step {step:,} the callback has changed {changed[0]} in the nodes' modules. From now on the nodes "
-                "run one after another, which is slower."
+                f"At step {step:,} the callback has changed the part {changed[0]!r} of a node's module. From now on "
+                "the nodes run one after another, which is slower."
             )
 
 
@@ -159,15 +168,25 @@ def _rows_kept_valid(nodes: Nodes) -> Iterator[None]:
     flags = [parameter.requires_grad for _, parameter in parameters]
     memories = [parameter.data for _, parameter in parameters]
     shared = {
-        name: checksum_of_bits(parameter)
+        name: (parameter, checksum_of_bits(parameter))
         for name, parameter in nodes.modules[0].named_parameters()
         if (nodes.identical or not parameter.requires_grad) and len(nodes.modules) > 1
     }
+    registries = [
+        own(layer) for module in nodes.modules for layer in module.modules() for own in (own_parameters, own_children)
+    ]
+    contents = list(map(dict, registries))
     shared_row = nodes.params.clone() if shared and nodes.identical else None
     problems = []
     try:
         yield
     finally:
+        now = [each for module in nodes.modules for each in module.named_parameters()]
+        if [(name, id(each)) for name, each in now] != [(name, id(each)) for name, each in parameters]:
+            for registry, content in zip(registries, contents, strict=True):
+                registry.clear()
+                registry.update(content)
+            problems.append("which parameters the model has. Change their values in place, as with a mask for pruning")
         for (name, parameter), flag, memory in zip(parameters, flags, memories, strict=True):
             if parameter.requires_grad != flag:
                 parameter.requires_grad_(flag)
@@ -176,8 +195,8 @@ def _rows_kept_valid(nodes: Nodes) -> Iterator[None]:
                 parameter.data = memory
                 problems.append(f"the storage of {name}. Change it in place, not by assigning .data or calling .to()")
             parameter.grad = None  # A backward pass of the callback's would add to the next step's gradient.
-        for name, checksum in shared.items():
-            if checksum_of_bits(nodes.modules[0].get_parameter(name)) != checksum:
+        for name, (parameter, checksum) in shared.items():
+            if checksum_of_bits(parameter) != checksum:
                 problems.append(
                     f"{name}, of which all nodes share one copy. Change it in the optimizer's step, or make it a buffer"
                 )
