@@ -5,27 +5,25 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from farflung._util._compat import own_children, own_parameters
 from farflung._util.randomness import preserved_globals
 from farflung.comm.roll_call import all_arrive
 from farflung.comm.world import World
 from farflung.engine.engine import Engine
-from farflung.engine.guards import address_of, checksum_of_bits
-from farflung.engine.snapshot import beside_buffers
 from farflung.errors import BadInputError
 from farflung.monitoring.callbacks import Callback, StepReport
 from farflung.monitoring.metrics import MetricsLog
 from farflung.monitoring.observer import Observer
 from farflung.monitoring.step_info import Requests, StepInfo
 from farflung.nodes.consensus import Consensus, ModelState
-from farflung.nodes.modules import registered_in, tensors_of
+from farflung.nodes.modules import tensors_of
 from farflung.nodes.nodes import Nodes
 from farflung.training.job import Job
 from farflung.training.length import RunLength
+from farflung.training.lent_modules import modules_lent
 from farflung.training.replica import Replica
 
 _ROLL_CALLS = itertools.count()  # A script may make several runs, and each roll call needs a name of its own.
@@ -95,27 +93,6 @@ class UsersCallback(Callback):
         # A row takes all processes, and under torchrun each has a callback of its own.
         report.wants_row = bool(requests.metrics) and not self.world.launch
 
-    @contextlib.contextmanager
-    def lending_modules(self, step: int) -> Iterator[None]:
-        """Inside it, the callback may change the nodes' modules."""
-        self.has_lent_modules = True
-        nodes = self.replica.nodes
-        with self.engine.modules_as_built(), _rows_kept_valid(nodes):
-            watched = [] if self.engine.is_plain_loop else nodes.modules
-            snapshots = list(map(beside_buffers, watched))
-            registered = list(map(registered_in, watched))
-            yield
-            changed = [name for snapshot in snapshots for name in snapshot.changed()]
-            for before, after in zip(registered, map(registered_in, watched), strict=True):
-                changed += [name for name in after if after[name] != before.get(name)]
-        if changed:
-            # The faster ways run one node's module, or a recording of it, for all nodes.
-            self.engine.take_plain_loop(step, f"the callback has changed the part {changed[0]!r}")
-            self.observer.warn(
-                f"At step {step:,} the callback has changed the part {changed[0]!r} of a node's module. From now on "
-                "the nodes run one after another, which is slower."
-            )
-
 
 class LocalAccess:
     """The nodes of this process, for one call of the callback. What it lends comes back when `exits` closes."""
@@ -146,7 +123,8 @@ class LocalAccess:
     def modules(self) -> list[nn.Module]:
         if not self._has_lent_modules:
             self._has_lent_modules = True
-            self._exits.enter_context(self._owner.lending_modules(self._step))
+            self._owner.has_lent_modules = True
+            self._exits.enter_context(modules_lent(self._owner.engine, self._step, self._owner.observer.warn))
         return list(self._owner.replica.nodes.modules)
 
     def _require_all_processes(self) -> None:
@@ -159,53 +137,6 @@ class LocalAccess:
                 f"Only some processes called info.consensus() at step {self._step:,}. Call it in all of them, and "
                 "then use the result where you need it."
             )
-
-
-@contextlib.contextmanager
-def _rows_kept_valid(nodes: Nodes) -> Iterator[None]:
-    """Takes changed weights into the rows. Takes back, and refuses, a change that the rows cannot follow."""
-    parameters = [each for module in nodes.modules for each in module.named_parameters()]
-    flags = [parameter.requires_grad for _, parameter in parameters]
-    memories = [parameter.data for _, parameter in parameters]
-    shared = {
-        name: (parameter, checksum_of_bits(parameter))
-        for name, parameter in nodes.modules[0].named_parameters()
-        if (nodes.identical or not parameter.requires_grad) and len(nodes.modules) > 1
-    }
-    registries = [
-        own(layer) for module in nodes.modules for layer in module.modules() for own in (own_parameters, own_children)
-    ]
-    contents = list(map(dict, registries))
-    shared_row = nodes.params.clone() if shared and nodes.identical else None
-    problems = []
-    try:
-        yield
-    finally:
-        now = [each for module in nodes.modules for each in module.named_parameters()]
-        if [(name, id(each)) for name, each in now] != [(name, id(each)) for name, each in parameters]:
-            for registry, content in zip(registries, contents, strict=True):
-                registry.clear()
-                registry.update(content)
-            problems.append("which parameters the model has. Change their values in place, as with a mask for pruning")
-        for (name, parameter), flag, memory in zip(parameters, flags, memories, strict=True):
-            if parameter.requires_grad != flag:
-                parameter.requires_grad_(flag)
-                problems.append(f"requires_grad of {name}. Use detach() in the model instead, or farflung.wrap")
-            if address_of(parameter) != address_of(memory):
-                parameter.data = memory
-                problems.append(f"the storage of {name}. Change it in place, not by assigning .data or calling .to()")
-            parameter.grad = None  # A backward pass of the callback's would add to the next step's gradient.
-        for name, (parameter, checksum) in shared.items():
-            if checksum_of_bits(parameter) != checksum:
-                problems.append(
-                    f"{name}, of which all nodes share one copy. Change it in the optimizer's step, or make it a buffer"
-                )
-        if problems and shared_row is not None:
-            nodes.params.copy_(shared_row)
-            nodes.round_narrow()
-        nodes.take_narrow()
-    if problems:
-        raise BadInputError(f"The nodes cannot follow the callback's change to {problems[0]}.")
 
 
 def _weights_of(nodes: Nodes, node: int) -> dict[str, Tensor]:
