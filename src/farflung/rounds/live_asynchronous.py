@@ -4,8 +4,9 @@ A node starts from the server's weights, its *anchor*, and takes a round of loca
 anchor - weights unless the strategy says otherwise, and idles until the reply gives it new weights. Where the strategy
 cuts the weights into *fragments*, nodes never idle, and the server pulls one fragment's update at a time.
 
-The coordinator only tracks which hosts are present. If a host is lost, so is its work since its last update, and the
-others take the remaining steps. No host replaces a lost server: the others save, and wait for it until their timeout.
+The coordinator is a process of its own, at the address `join`, and only tracks which hosts are present. If a host is
+lost, so is its work since its last update. The others take the remaining steps, or pause while they are fewer than
+`min_hosts`. No host replaces a lost server: the others save, and wait for it until their timeout.
 
     from the server                                   from a host
     admit     start from these weights                ack         it has loaded the weights of an admit or a reply

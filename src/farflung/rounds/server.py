@@ -1,8 +1,9 @@
 """The server of a live asynchronous run. It is a thread on the host of node 0, and takes messages as they come.
 
-It keeps the run's weights. Each update goes to the strategy's `on_arrival`, which steps those weights at once or holds
-the update back; `strategies/async_diloco.py` is an example. The first update that arrives opens a *window* of the
-strategy's `grace`, which is empty by default. When that closes, each waiting node gets the weights and its next steps.
+It keeps the run's weights, which start as that host's first ones or as its checkpoint. Each update goes to the
+strategy's `on_arrival`, which steps those weights at once or holds the update back until the end at the latest;
+`strategies/async_diloco.py` is an example. The first update that arrives opens a *window* of the strategy's `grace`,
+which is empty by default. When that closes, each waiting node gets the weights and its next steps.
 
 A host tells it all that its nodes do, in order. So the server's list of actions suffices to repeat the run.
 """

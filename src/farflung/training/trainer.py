@@ -1,6 +1,7 @@
 """The run, as each of its processes takes it.
 
-Its replica hands each step on to a membership from `farflung.rounds`, which says whose turn it is and runs the rounds.
+Its replica hands each step on to a membership from `farflung.rounds`, which says whose turn it is and runs the rounds:
+the replica's `start`, `open`, `turns` and `step` call the membership's `attach`, `open`, `turns` and `update`.
 For a live asynchronous run, read `rounds/live_asynchronous.py`, then `rounds/server.py`, and then the strategy's own
 file, such as `strategies/async_diloco.py`.
 """
