@@ -279,7 +279,7 @@ def test_a_prepare_that_is_thrown_away_changes_nothing(codec, delay):
                 )
 
             before = copy.deepcopy(map_tensors(torch.clone, state()))
-            super().prepare(ctx, fragment, [0, 3]).delta.wait()
+            super().prepare(ctx, fragment, [0, members[-1]]).delta.wait()
             assert_same(state(), before, 0)
             return super().prepare(ctx, fragment, members)
 
