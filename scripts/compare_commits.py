@@ -84,8 +84,10 @@ def run(source: Path, jobs: dict[str, str], scratch: Path) -> Path:
 
 
 def result_of(folder: Path) -> dict[str, bytes]:
-    paths = [folder / "model.safetensors", folder / "traffic.jsonl", *folder.glob("nodes/*")]
-    return {path.name: path.read_bytes() for path in paths}
+    """Gives the weights' files, and the traffic without its first line, which has the version of that file's format."""
+    weights = {path.name: path.read_bytes() for path in (folder / "model.safetensors", *folder.glob("nodes/*"))}
+    _, _, traffic = (folder / "traffic.jsonl").read_bytes().partition(b"\n")
+    return weights | {"traffic.jsonl": traffic}
 
 
 def with_named_settings(options: str) -> str:
