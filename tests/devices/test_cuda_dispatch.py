@@ -7,7 +7,21 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from farflung.engine.rewrites import Rewrites
 from farflung.models.catalog import MODELS
 
-pytestmark = pytest.mark.skipif(not torch.backends.cudnn.is_available(), reason="needs a build of torch with cuDNN")
+
+def can_fake_cuda():
+    """Some versions of torch, such as 2.9, ask the real driver even for a fake tensor."""
+    try:
+        with FakeTensorMode():
+            torch.empty(2, 3, device="cuda").mT.contiguous()
+    except torch.AcceleratorError:
+        return False
+    return True
+
+
+pytestmark = pytest.mark.skipif(
+    not (torch.backends.cudnn.is_available() and can_fake_cuda()),
+    reason="needs a build of torch with cuDNN whose fake tensors need no driver",
+)
 
 NODES = 3
 BATCH = 2
