@@ -211,14 +211,20 @@ def with_plateaus(kind):
     return make, callback
 
 
-def by_hand(kind):
-    """The same without a scheduler."""
+def keeping(kind):
+    """Gives a function that makes optimizers, and the list of those that it has made."""
     made = []
 
     def make(parameters):
         made.append(kind(parameters, lr=0.1))
         return made[-1]
 
+    return make, made
+
+
+def by_hand(kind):
+    """Does what `with_plateaus` does, without a scheduler."""
+    make, made = keeping(kind)
     return make, at(5, lambda info: [optimizer.param_groups[0].update(lr=0.01) for optimizer in made])
 
 
@@ -259,12 +265,7 @@ def test_a_scheduler_that_warms_up_from_zero_sets_every_rate(schedule):
 
 
 def test_a_rate_on_a_trials_optimizer_alone_is_refused():
-    made = []
-
-    def make(parameters):
-        made.append(torch.optim.SGD(parameters, lr=0.1))
-        return made[-1]
-
+    make, made = keeping(torch.optim.SGD)
     with pytest.raises(farflung.BadInputError, match="an optimizer that steps no node"):
         run(optimizer=make, callback=at(3, lambda info: made[0].param_groups[0].update(lr=0.01)))
 
@@ -286,12 +287,7 @@ def test_a_scheduler_of_an_earlier_rounds_optimizer_is_refused():
 
 @pytest.mark.usefixtures("two_threads")
 def test_a_rate_that_reaches_only_some_shared_optimizers_is_refused():
-    made = []
-
-    def make(parameters):
-        made.append(torch.optim.SGD(parameters, lr=0.1))
-        return made[-1]
-
+    make, made = keeping(torch.optim.SGD)
     with pytest.raises(farflung.BadInputError, match="only some optimizers"):
         run(Scaled, optimizer=make, callback=at(3, lambda info: made[-1].param_groups[0].update(lr=0.01)))
 

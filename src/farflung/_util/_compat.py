@@ -117,15 +117,15 @@ def has_hooks(module: nn.Module) -> bool:
 has_global_hooks: Callable[[], bool] = _private("torch.nn.modules.module:_has_any_global_hook", lambda: True)
 
 
-def _global_registry(register: Callable[[Any], RemovableHandle]) -> Any:
-    """Gives the dict that a public function fills."""
+def _filled_by(register: Callable[[Any], RemovableHandle]) -> Any:
+    """Gives the dict of hooks that a public function fills."""
     with register(print) as handle:
         return handle.hooks_dict_ref()
 
 
 _OPTIMIZER_HOOKS = [
-    _global_registry(register_optimizer_step_pre_hook),
-    _global_registry(register_optimizer_step_post_hook),
+    _filled_by(register_optimizer_step_pre_hook),
+    _filled_by(register_optimizer_step_post_hook),
 ]
 
 
@@ -161,8 +161,7 @@ def without_python(graph: fx.Graph) -> Callable[..., Any]:
 
 def _tensor_hooks(attribute: str, register: Callable[[Tensor, Any], Any]) -> Callable[[Tensor], list[Any]]:
     def by_handle(tensor: Tensor) -> Any:
-        with register(tensor, print) as handle:
-            return handle.hooks_dict_ref()
+        return _filled_by(lambda hook: register(tensor, hook))
 
     hooks_of = operator.attrgetter(attribute) if _private(f"torch:Tensor.{attribute}", None) else by_handle
     return lambda tensor: list((hooks_of(tensor) or {}).values()) if tensor.requires_grad else []

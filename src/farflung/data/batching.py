@@ -98,6 +98,10 @@ class Batcher:
     def join(self, samples: list[Any]) -> Any:
         return self.placed((self.collate or _collate)(samples))
 
+    def join_in_parts(self, samples: list[Any], size: int) -> Parts:
+        pieces = [samples[start : start + size] for start in range(0, len(samples), size)]
+        return [(self.join(piece), len(piece)) for piece in pieces]
+
     def placed(self, batch: Any) -> Any:
         return map_batch(self._place, self._screen(batch))
 

@@ -125,12 +125,12 @@ class Feed:
 
     def _joined(self, samples: list[Any]) -> Parts:
         size = self._batching.micro_batch_size
-        pieces = [samples[start : start + size] for start in range(0, len(samples), size)]
         share = self._batching.share
         if share is None:
-            return [(self._batcher.join(piece), len(piece)) for piece in pieces]
+            return self._batcher.join_in_parts(samples, size)
         parts: Parts = []
-        for piece in pieces:
+        for start in range(0, len(samples), size):
+            piece = samples[start : start + size]
             own = piece[share.of(len(piece))]
             parts.append((Share(self._batcher.join(own) if own else None, len(own)), len(piece)))
         return parts

@@ -91,5 +91,4 @@ class HeldOut:
 def _read(piece: Shard | list[Any], part_size: int, batcher: Batcher) -> Parts:
     if isinstance(piece, Shard):
         return [(batcher.read(piece, indices), len(indices)) for indices in piece.indices[:].split(part_size)]
-    runs = [piece[start : start + part_size] for start in range(0, len(piece), part_size)]
-    return [(batcher.join(samples), len(samples)) for samples in runs]
+    return batcher.join_in_parts(piece, part_size)

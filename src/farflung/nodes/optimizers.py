@@ -85,6 +85,10 @@ class NodeOptimizers:
     def first(self) -> Optimizer:
         return self._of_row[0]
 
+    def scheduled_rates(self, multiplier: float) -> list[float]:
+        """Gives each parameter group's rate where the schedule has that value."""
+        return [rate * multiplier for rate in self.base_rates]
+
     def set_rates(self, rates: Sequence[float]) -> None:
         """Sets the learning rate of each parameter group."""
         for optimizer in self._optimizers:

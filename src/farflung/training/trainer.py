@@ -234,8 +234,7 @@ class Trainer:
         return self.job.lr * self.length.schedule(step - 1)
 
     def _rates_at(self, step: int) -> list[float]:
-        multiplier = self.length.schedule(step - 1)
-        return [rate * multiplier for rate in self.replica.ctx.optimizers.base_rates]
+        return self.replica.ctx.optimizers.scheduled_rates(self.length.schedule(step - 1))
 
     def _set_rates(self, step: int) -> None:
         if self.job.optimizer:

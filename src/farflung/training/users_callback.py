@@ -78,7 +78,7 @@ class UsersCallback(Callback):
     def _rates_after(self, step: int) -> list[float]:
         """Gives the schedule's rates for the next step, or for its own last one."""
         multiplier = self.length.schedule(min(step, self.length.whole_steps - 1))
-        return [rate * multiplier for rate in self.replica.ctx.optimizers.base_rates]
+        return self.replica.ctx.optimizers.scheduled_rates(multiplier)
 
     def _follow(self, requests: Requests, report: StepReport) -> None:
         if requests.stops and self.job.options.join:
