@@ -1,14 +1,23 @@
-"""Each executor equals a hand-written loop on random models. `benchmarks/executors.py` tries a thousand."""
+"""The engine equals a hand-written loop on random models and state. `benchmarks/executors.py` tries a thousand."""
+
+from functools import partial
 
 import pytest
-from random_models import TOLERANCE, compare
+from helpers import perceptron
+from python_state import STATES
+from random_models import TOLERANCE, compare, random_job, with_options, with_state
 
 
-@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("state", STATES, ids=lambda state: state.__name__)
+def test_state_that_changes_between_two_checks_is_followed(state):
+    losses = partial(with_state, with_options, [(state, [4])])
+    gap, engine = compare(perceptron, losses, (6,), threads=2)
+    assert gap <= TOLERANCE, engine
+
+
 @pytest.mark.slow
-def test_no_executor_differs_from_plain_pytorch():
-    found = {(seed, name): outcome for seed in range(48) for name, outcome in compare(seed).items()}
-    assert {case: gap for case, (gap, _) in found.items() if not gap <= TOLERANCE} == {}
-    engines = [engine for _, engine in found.values()]
-    for path in ("batched", "threaded", "channels_last", "fallbacks"):
-        assert any(engine[path] for engine in engines), f"No model ended with {path}."
+def test_no_case_differs_from_plain_pytorch():
+    found = {seed: compare(*random_job(seed), threads=1 + seed % 2) for seed in range(64)}
+    assert {seed: gap for seed, (gap, _) in found.items() if not gap <= TOLERANCE} == {}
+    for key in ("traced", "batched", "threaded", "channels_last", "not_captured", "fallbacks"):
+        assert any(engine[key] for _, engine in found.values()), f"No case ended with {key}."

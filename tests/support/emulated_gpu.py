@@ -16,8 +16,10 @@ import weakref
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+
+from farflung.engine import capture
 
 PLAIN, HOST = torch._C.TensorBase, torch.device("cpu")
 FACTORIES = "arange empty empty_strided eye full linspace ones rand randint randn randperm scalar_tensor tensor zeros"
@@ -45,6 +47,11 @@ def is_gpu(device):
     return device is not None and device.type == "cuda"
 
 
+def hidden(patch):
+    """Gives a function that a graph calls as it is, and does not look up in torch by its name."""
+    return lambda *args, **options: patch(*args, **options)
+
+
 class Gpus:
     """`waits` lists where the host waited, and `groups` the environment in which each NCCL group was made."""
 
@@ -57,7 +64,9 @@ class Gpus:
     @classmethod
     def install(cls, count=2):
         gpus = cls(count)
+        real = {owner: dict(vars(owner)) for owner in (torch, Tensor)}
         gpus._patch_tensors()
+        gpus._hide_from_dynamo(real)
         gpus._patch_cuda()
         gpus._patch_nccl()
         start = threading.Thread.run
@@ -175,6 +184,49 @@ class Gpus:
         Tensor.__dlpack_device__ = lambda tensor: (1, 0)
         Tensor.__dlpack__ = lambda tensor, **options: torch.utils.dlpack.to_dlpack(tensor)
 
+    def _hide_from_dynamo(self, real):
+        """Dynamo would read the patches as the user's code. It captures for the CPU, and its graph is then moved."""
+        patches = [
+            (owner, name, value)
+            for owner in real
+            for name, value in vars(owner).items()
+            if value is not real[owner].get(name)
+        ]
+        targets = {real[torch][name]: value for owner, name, value in patches if owner is torch and name in real[torch]}
+        call, keep = capture.Capture.__call__, capture._keep
+        on_gpu = False
+
+        def unpatched_call(self, model, *arguments):
+            nonlocal on_gpu
+            on_gpu = next(model.parameters()).is_cuda
+            for owner, name, _ in patches:
+                if name in real[owner]:
+                    setattr(owner, name, real[owner][name])
+                else:
+                    delattr(owner, name)
+            try:
+                with _disable_current_modes():
+                    return call(self, model, *arguments)
+            finally:
+                for patch in patches:
+                    setattr(*patch)
+
+        def moved(value):
+            return self.resolve("cuda") if on_gpu and isinstance(value, torch.device) else value
+
+        def keep_moved(module, examples):
+            kept = keep(module, examples)
+            for node in module.graph.nodes:
+                node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), moved)
+                if node.target in targets:
+                    node.target = hidden(targets[node.target])
+            module.recompile()
+            return kept
+
+        capture.Capture.__call__ = unpatched_call
+        capture._keep = keep_moved
+        capture.Patches.have_changed = lambda self: False
+
     def _patch_cuda(self):
         @contextlib.contextmanager
         def using(device):
@@ -209,7 +261,12 @@ class Gpus:
         cuda.manual_seed, cuda.get_rng_state = self.draws.manual_seed, lambda device: self.draws.get_state()
         cuda.set_rng_state = lambda state, device: self.draws.set_state(state)
         begin = torch.autocast.__init__
-        torch.autocast.__init__ = lambda mode, device_type, *args, **options: begin(mode, "cpu", *args, **options)
+
+        @functools.wraps(begin)
+        def begin_on_the_cpu(mode, device_type, *args, **options):
+            begin(mode, "cpu", *args, **options)
+
+        torch.autocast.__init__ = begin_on_the_cpu
         for ask in (torch.is_autocast_enabled, torch.get_autocast_dtype):
             setattr(torch, ask.__name__, lambda device_type="cpu", ask=ask: ask("cpu"))
 

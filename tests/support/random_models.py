@@ -1,17 +1,21 @@
 """Random models with the odd habits of real ones, and their comparison with a hand-written loop in float64."""
 
+import contextlib
 import random
 import types
 import warnings
 from functools import partial
 
 import torch
-from helpers import CLASSES, seeded, shards_of, train_nodes
+from helpers import CLASSES, seeded, shards_of, train
+from python_state import STATES
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import farflung
+from farflung._util.randomness import seed_globals
+from farflung._util.threads import operation_threads
 
 WIDTH, CHANNELS, SIDE, STEPS, H = 8, 4, 4, 6, 4
 TOLERANCE = 1e-9
@@ -124,6 +128,8 @@ def habits(layer):
         lambda: Apply(remembering, memory=types.SimpleNamespace(mean=0)),
         nn.Tanh,
         nn.GELU,
+        nn.Dropout,
+        plain(lambda x: x + 0.1 * torch.randn_like(x)),
         plain(lambda x: (x * 1).relu_()),
         plain(lambda x: x.flip(0)),
         plain(lambda x: x - x.mean(0)),
@@ -200,26 +206,55 @@ LOSSES = [
 ]
 
 
+@contextlib.contextmanager
+def with_state(make_loss, states):
+    """Gives a loss that depends on fresh `states`, and a function that makes the changes that follow a step.
+
+    Each state comes with the steps after which it changes.
+    """
+    with contextlib.ExitStack() as patches:
+        inner = make_loss()
+        made = [make(patches) for make, _ in states]
+        factors = [factor for factor, _ in made]
+
+        def loss(model, batch):
+            value = inner(model, batch)
+            for factor in factors:
+                value = value * factor(model[-1](batch[0].flatten(1)[:, :1].expand(-1, WIDTH)))
+            return value
+
+        def after(step):
+            for (_, change), (_, steps) in zip(made, states, strict=True):
+                if step in steps:
+                    change()
+
+        yield loss, after
+
+
 def random_job(seed):
     """Functions that make the model and the loss anew, and the shape of an input."""
     chance = random.Random(seed)
     spatial = chance.choices(SPATIAL, k=chance.choice([0, 0, 1, 2]))
-    dense = chance.choices(DENSE, k=chance.choice([0, 1, 2]))
+    dense = chance.choices(DENSE, k=chance.choice([0, 0, 1, 2]))
+    kinds = chance.sample(STATES, chance.choice([0, 1, 1, 2]))
+    states = [(kind, chance.sample(range(1, STEPS), chance.choice([1, 2]))) for kind in kinds]
 
     def build():
         stem = [nn.Conv2d(2, CHANNELS, 1), *(make() for make in spatial), nn.Flatten()] if spatial else []
         entry = nn.Linear(CHANNELS * SIDE**2 if spatial else 6, WIDTH)
         return nn.Sequential(*stem, entry, *(make() for make in dense), nn.Tanh(), nn.Linear(WIDTH, CLASSES))
 
-    return partial(seeded, build, seed), chance.choice(LOSSES), (2, SIDE, SIDE) if spatial else (6,)
+    losses = partial(with_state, chance.choice(LOSSES), states)
+    return partial(seeded, build, seed), losses, (2, SIDE, SIDE) if spatial else (6,)
 
 
-def by_hand(build, loss, shards):
+def by_hand(build, loss, after, shards):
     """FedAvg with momentum SGD, on a separately built model for each node."""
     models = [build() for _ in shards]
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9) for model in models]
     for done in range(STEPS):
-        for model, optimizer, shard in zip(models, optimizers, shards, strict=True):
+        for node, (model, optimizer, shard) in enumerate(zip(models, optimizers, shards, strict=True)):
+            seed_globals(0, "model", node, done + 1, 0)
             optimizer.zero_grad()
             loss(model, shard[4 * done : 4 * done + 4]).backward()
             optimizer.step()
@@ -227,21 +262,31 @@ def by_hand(build, loss, shards):
             mean = torch.stack([each.data for each in copies]).mean(0)
             for each in copies:
                 each.data.copy_(mean)
+        after(done + 1)
     return [model.state_dict() for model in models]
 
 
-def compare(seed):
-    """For each way to run the model: its largest difference from the hand-written loop, and the engine's record."""
-    build, make_loss, shape = random_job(seed)
+def with_farflung(build, loss, after, shards):
+    """Gives each node's last weights, and the engine's record."""
+    weights = []
+
+    def callback(info):
+        weights[:] = map(info.weights, range(len(shards)))
+        after(info.step)
+
     options = {"strategy": farflung.FedAvg(h=H), "optimizer": partial(torch.optim.SGD, lr=0.05, momentum=0.9)}
-    found = {}
-    # Three nodes are too few for batching on two threads.
-    for name, nodes, engine in (("loop", 3, "loop"), ("threaded", 3, "auto"), ("batched", 5, "auto")):
-        shards = shards_of(nodes, shape)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            result, ours = train_nodes(build(), shards, loss=make_loss(), engine=engine, **options)
-        pairs = zip(ours, by_hand(build, make_loss(), shards), strict=True)
-        gaps = [float((got[key] - right[key]).abs().max()) for got, right in pairs for key in right]
-        found[name] = max(gaps), result.summary["engine"]
-    return found
+    options |= {"num_nodes": len(shards), "shuffle": False, "loss": loss, "callback": callback}
+    return weights, train(build(), lambda node, _: shards[node], **options).summary["engine"]
+
+
+def compare(build, losses, shape, threads):
+    """Gives a job's largest difference from the hand-written loop, and the engine's record."""
+    shards = shards_of(3 if threads == 1 else 5, shape)
+    with warnings.catch_warnings(action="ignore"), operation_threads(threads):
+        with losses() as (loss, after):
+            expected = by_hand(build, loss, after, shards)
+        with losses() as (loss, after):
+            found, engine = with_farflung(build, loss, after, shards)
+    pairs = zip(found, expected, strict=True)
+    gaps = [(got[key] - right[key]).abs().max().double() for got, right in pairs for key in right]
+    return float(torch.stack(gaps).max()), engine

@@ -1,17 +1,21 @@
 """Every private name of torch that farflung uses, each with a public fallback for a torch that lacks it."""
 
 import contextlib
+import logging
 import math
 import operator
 import pkgutil
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
+
+from farflung._util.trees import tensors_in
 
 
 def _private(path: str, fallback: Any) -> Any:
@@ -80,6 +84,14 @@ class DispatchMode(_DispatchMode):  # type: ignore[misc]
     @staticmethod
     def mutates(func: Any) -> bool:
         return bool(func._schema.is_mutable)
+
+    @staticmethod
+    def written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        """Gives the arguments that this call changes in place."""
+        parameters = func._schema.arguments
+        given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
+        written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+        return list(tensors_in(written))
 
     @staticmethod
     def returns_a_value(func: Any) -> bool:
@@ -152,9 +164,9 @@ def without_python(graph: fx.Graph) -> Callable[..., Any]:
     with warnings.catch_warnings(action="ignore"):
         script = _script(fx.GraphModule({}, graph)).forward
 
-    def run(*tensors: Tensor) -> Any:
+    def run(*inputs: Any) -> Any:
         with torch.jit.optimized_execution(False):
-            return script(*tensors)
+            return script(*inputs)
 
     return run
 
@@ -173,6 +185,96 @@ accumulation_hooks = _tensor_hooks("_post_accumulate_grad_hooks", Tensor.registe
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(gradient_hooks(tensor) or accumulation_hooks(tensor))
+
+
+def without_capturing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a function that uses the graphs which Dynamo has of this one, and runs as Python where no guards hold."""
+    looking_up: Callable[..., Any] = _private("torch._dynamo:run", lambda same: same)(function)
+    return looking_up
+
+
+def forget_graphs(code: CodeType) -> None:
+    """Dynamo's graphs of a function would otherwise stay for good."""
+    _private("torch._dynamo:reset_code", id)(code)
+
+
+@contextlib.contextmanager
+def strict_dynamo(most_captures: int) -> Iterator[None]:
+    """Inside it, Dynamo guards all that it can, and refuses what it would only imitate."""
+    # Hugging Face adds these to loggers. They have had their say in the first step.
+    said_once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
+    patch = pkgutil.resolve_name("torch._dynamo.config:patch")(
+        recompile_limit=most_captures,
+        skip_nnmodule_hook_guards=False,
+        skip_tensor_guards_with_matching_dict_tags=False,
+        specialize_float=True,
+        suppress_errors=False,
+        trace_numpy=False,
+        ignore_logger_methods=said_once,
+    )
+    # Dynamo's first capture would turn the validation of distributions off for good.
+    distribution = torch.distributions.Distribution
+    validates = distribution._validate_args
+    distribution.set_default_validate_args(False)
+    try:
+        with patch:
+            yield
+    finally:
+        distribution.set_default_validate_args(validates)
+
+
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def _being_captured() -> Any:
+    return pkgutil.resolve_name("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx().output
+
+
+def classes_read() -> set[type]:
+    """For a backend of Dynamo: gives the classes of the objects that the code has used."""
+    return set(map(type, _being_captured().side_effects.keepalive))
+
+
+def lasting_effects() -> Iterator[str]:
+    """For a backend of Dynamo: names what the code that is being captured does beside its graph."""
+    output = _being_captured()
+    effects = output.side_effects
+    if output.random_calls:
+        yield "draws from Python's generator"
+    if effects.tensor_hooks or output.backward_state:
+        yield "has a hook for the backward pass"
+    objects = {id(each): each for each in effects.keepalive}
+    for key, variable in effects.id_to_variable.items():
+        is_new = type(variable.mutation_type).__name__.endswith("New")
+        if is_new or not effects.is_modified(variable):
+            continue
+        stores = effects.store_attr_mutations.get(variable, {})
+        if not _ends_as_it_began(objects.get(key), variable, stores):
+            names = [name for name in stores if name != "cell_contents"]
+            kind = "nonlocal variable" if stores else f"lasting {type(objects.get(key)).__name__}"
+            yield f"changes {names[0]}" if names else f"changes a {kind}"
+
+
+def _ends_as_it_began(value: Any, variable: Any, stores: dict[str, Any]) -> bool:
+    """Whether it is a list that is empty again, or an object whose attributes are the same constants again."""
+    if type(value) is list:  # Dynamo guards its length.
+        return not (value or variable.items)
+    if type(variable).__name__ != "UserDefinedObjectVariable":
+        return False
+    guards = pkgutil.resolve_name("torch._dynamo.guards")
+    for name, stored in stores.items():
+        if not (stored.is_python_constant() and stored.as_python_constant() is getattr(value, name, stored)):
+            return False
+        guards.install_guard(guards.AttrSource(variable.source, name).make_guard(guards.GuardBuilder.ID_MATCH))
+    return bool(stores)
+
+
+def inductor(graph: fx.Graph, examples: Sequence[Tensor]) -> Callable[..., Any]:
+    """Compiles a graph of operators. Only with a wrapper in C++ do the kernels let other threads run."""
+    compile = _private("torch._inductor:compile", lambda module, *rest: module)
+    compiled: Callable[..., Any] = compile(fx.GraphModule({}, graph), list(examples), {"cpp_wrapper": True})
+    return compiled
 
 
 def xla_is_open() -> bool:

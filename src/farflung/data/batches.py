@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from farflung._util.trees import map_batch
-from farflung.data.batching import Batcher, Parts, stack
+from farflung.data.batching import Batcher, Parts
 from farflung.data.shard import Shard
-from farflung.engine.executors import Batches
+from farflung.engine.node_pass import Batches
 
 
 @dataclasses.dataclass
-class IndexedBatches:
+class IndexedBatches(Batches):
     """Read on demand, by the thread that is about to use them."""
 
     shards: Sequence[Shard]
@@ -26,19 +26,19 @@ class IndexedBatches:
         pieces = self.indices[row].split(self.micro_batch_size)
         return [(self.batcher.read(self.shards[row], piece), len(piece)) for piece in pieces]
 
-    def stacked(self, rows: Sequence[int]) -> tuple[Any, int] | None:
-        shards, indices = [self.shards[row] for row in rows], [self.indices[row] for row in rows]
-        samples = len(indices[0])
-        if samples > self.micro_batch_size or any(len(other) != samples for other in indices):
-            return None
-        if any(shard.dataset is not shards[0].dataset for shard in shards):
-            return MadeBatches(self.parts).stacked(rows)
-        batch = self.batcher.read(shards[0], torch.cat(indices))
-        return [tensor.view(len(shards), samples, *tensor.shape[1:]) for tensor in batch], samples
+    def each(self, rows: Sequence[int]) -> list[Parts]:
+        shard = self.shards[rows[0]]
+        indices = [self.indices[row] for row in rows]
+        sizes = list(map(len, indices))
+        if max(sizes) > self.micro_batch_size or any(self.shards[row].dataset is not shard.dataset for row in rows):
+            return super().each(rows)
+        # Split so, a write to one node's batch does not spoil what autograd has kept of another's.
+        columns = [tensor.unsafe_split_with_sizes(sizes) for tensor in self.batcher.read(shard, torch.cat(indices))]
+        return [[(batch, size)] for size, *batch in zip(sizes, *columns, strict=True)]
 
 
 @dataclasses.dataclass
-class MadeBatches:
+class MadeBatches(Batches):
     """`make` gives a node's micro-batches: `fresh` ones, on the thread that is about to use them, or stored ones."""
 
     make: Callable[[int], Parts]
@@ -49,16 +49,9 @@ class MadeBatches:
         parts = self.make(row)
         return parts if self.fresh and len(parts) == 1 else map_batch(torch.clone, parts)
 
-    def stacked(self, rows: Sequence[int]) -> tuple[Any, int] | None:
-        nodes = [self.make(row) for row in rows]
-        if any(len(parts) > 1 or parts[0][1] != nodes[0][0][1] for parts in nodes):
-            return None
-        batch = stack([parts[0][0] for parts in nodes])
-        return None if batch is None else (batch, nodes[0][0][1])
-
 
 @dataclasses.dataclass
-class AtRows:
+class AtRows(Batches):
     """The batches of only some nodes. `places` says where each row's are."""
 
     batches: Batches
@@ -67,8 +60,8 @@ class AtRows:
     def parts(self, row: int) -> Parts:
         return self.batches.parts(self.places[row])
 
-    def stacked(self, rows: Sequence[int]) -> tuple[Any, int] | None:
-        return self.batches.stacked([self.places[row] for row in rows])
+    def each(self, rows: Sequence[int]) -> list[Parts]:
+        return self.batches.each([self.places[row] for row in rows])
 
 
 def loaded(nodes: list[Parts]) -> tuple[Batches, int]:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -174,15 +174,3 @@ class Batcher:
 @functools.cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
-
-
-def stack(batches: Sequence[Any]) -> Any:
-    """Flat batches of tensors under a new leading axis, or None if they are anything else or differ."""
-    if all(type(batch) is dict and batch.keys() == batches[0].keys() for batch in batches):
-        columns = stack([[batch[key] for key in batches[0]] for batch in batches])
-        return columns and dict(zip(batches[0], columns, strict=True))
-    if all(type(batch) in (list, tuple) and len(batch) == len(batches[0]) for batch in batches):
-        columns = list(zip(*batches, strict=True))
-        if all(isinstance(item, Tensor) and item.shape == column[0].shape for column in columns for item in column):
-            return type(batches[0])(map(torch.stack, columns))
-    return None

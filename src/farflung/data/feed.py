@@ -19,7 +19,7 @@ from farflung.data.shard import Shard
 from farflung.data.shares import DeviceShare, SharedBatches
 from farflung.data.streams import IterableStream, ShardStream
 from farflung.data.text.windows import TokenWindows
-from farflung.engine.executors import Batches
+from farflung.engine.node_pass import Batches
 from farflung.engine.shares import Share
 from farflung.errors import BadInputError, RunFailedError
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from farflung._util.threads import split_evenly
 from farflung.data.batching import Parts
-from farflung.engine.executors import Batches
+from farflung.engine.node_pass import Batches
 from farflung.engine.shares import Share
 
 
@@ -31,7 +31,7 @@ class DeviceShare:
 
 
 @dataclasses.dataclass
-class SharedBatches:
+class SharedBatches(Batches):
     """Gives each of a node's micro-batches as a `Share`, with the number of samples in the whole of it.
 
     Attributes:
@@ -48,6 +48,3 @@ class SharedBatches:
         shares = [Share(*part) for part in self.own.parts(row)] if self.share.size_of(sizes[0]) else []
         shares += [Share(None, 0)] * (len(sizes) - len(shares))
         return list(zip(shares, sizes, strict=True))
-
-    def stacked(self, rows: Sequence[int]) -> None:
-        """Each node's pass has collectives of its own."""

@@ -1,19 +1,25 @@
-"""Computes a step in the plain loop for a few nodes, to compare with what the fast paths give."""
+"""Takes a step of a few nodes again as plain PyTorch would, to check what farflung has made of their graph."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from farflung._util.randomness import generator
+from farflung._util.profiling import phase
+from farflung._util.randomness import generator, preserved_globals
 from farflung.engine.losses import Score
-from farflung.nodes.nodes import Nodes
+from farflung.engine.node_pass import Batches, NodePass, backed_up
+from farflung.engine.programs import Pass
 
+_AT_ONCE = 2**20  # Numbers, so that comparing takes little memory.
 _NOISE_MARGIN = 4
 # Rounding can tip a ReLU or a maximum, which leaves the loss alone and moves a gradient by a share of its size:
 # up to the first on any node, and rarely, so on one node only, up to the second.
-_COMMON_KINK, _LARGEST_KINK = 0.01, 0.25
+_COMMON_JUMP = 0.01
+_LARGEST_JUMP = 0.25
 
 
 class _Outcome(NamedTuple):
@@ -23,87 +29,128 @@ class _Outcome(NamedTuple):
     grads: dict[str, Tensor]
 
 
-class Check:
-    """Runs each chosen node as it is, and with its weights shaken by a little more than rounding would.
+class _Difference(NamedTuple):
+    description: str
+    may_be_chance: bool
 
-    How far those differ shows how much this model amplifies rounding, and the tolerance grows with it. The shake goes
-    both ways, since only one of them tips a ReLU that is on its edge.
+
+class Check:
+    """Compares a fast step with the plain one, and leaves the fast one's result in place.
+
+    If they are not close, the plain step is taken twice more with its weights shaken by a little more than rounding
+    would. That shows how much this model amplifies rounding, and the tolerance grows with it. The shake goes both
+    ways, since only one of them tips a ReLU that is on its edge.
 
     Args:
-        run: one node's pass in the plain loop.
-        undo: takes back all that the pass has changed, but the weights.
         precision: the coarsest type that the model computes in.
     """
 
-    def __init__(
-        self, nodes: Nodes, step: int, run: Callable[[int], Score], undo: Callable[[int], None], precision: torch.dtype
-    ) -> None:
-        self._nodes, self._eps, self.writes_weights = nodes, torch.finfo(precision).eps, False
-        self._expected: dict[int, _Outcome] = {}
-        self._noise: dict[int, dict[str, float]] = {}
-        nodes.take_narrow()
-        for row in checked_rows(nodes.rows, step):
-            weights = nodes.weights(row).clone()
-            try:
-                plain = self._outcome(row, run(row), 0)
-                self._expected[row] = _Outcome(*({k: v.clone() for k, v in part.items()} for part in plain))
-                nodes.take_narrow()
-                self.writes_weights |= not torch.equal(nodes.weights(row), weights)
-                shake, moves = weights * self._shakes(weights, step), []
-                for sign in (1, -1):
-                    undo(row)
-                    self._set_weights(row, weights + sign * shake)
-                    moves.append(_distances(self._outcome(row, run(row), 0), self._expected[row]))
-                self._noise[row] = {name: max(move[name] for move in moves) for name in moves[0]}
-            finally:
-                undo(row)
-                self._set_weights(row, weights)
+    def __init__(self, node_pass: NodePass, batches: Batches, step: int, precision: torch.dtype) -> None:
+        self._pass = node_pass
+        self._nodes = node_pass.nodes
+        self._batches = batches
+        self._step = step
+        self._eps = torch.finfo(precision).eps
 
-    def mismatch(self, scores: Score) -> str | None:
-        """What differs, now that the fast paths have run the step."""
-        eps, rough = self._eps, []
-        for row, expected in self._expected.items():
-            if not all(value.isfinite().all() for value in (expected.values["the loss"], *expected.grads.values())):
-                continue  # An overflow, or a batch without labels.
-            found_now = self._outcome(row, scores, self._nodes.rows.index(row))
-            distances, noise = _distances(found_now, expected), self._noise[row]
-            excess = {name: distances[name] - _NOISE_MARGIN * noise[name] for name in noise}
-            norms = {name: _norm(grad) for name, grad in expected.grads.items()}
-            # A single number may stay put by chance. Where the whole gradient is chaotic, none can be trusted.
-            chaos = _NOISE_MARGIN * (max(noise[name] for name in norms) / (max(norms.values()) or 1)) ** 2
-            where = f"on node {self._nodes.ids[row]}"
-            for name, value in expected.values.items():
-                # A buffer may hold a sum over whole images, which BatchNorm adds up naively in channels-last.
-                rounding = eps ** (1 / 2 if name.startswith("the buffer") else 2 / 3)
-                if not excess[name] <= (rounding + chaos) * (_norm(value) + 0.1):
-                    return f"{name} differs by {distances[name]:.2g} {where}"
-            floor = 0.01 * max(norms.values()) + eps**0.5
-            share, name = max((excess[name] / (norm + floor) - chaos, name) for name, norm in norms.items())
-            found = f"{name} differs by {distances[name] / (norms[name] or 1):.2g} of its size {where}"
-            if not share <= (eps**0.5 if eps < 1e-10 else _LARGEST_KINK):  # In float64, nothing tips.
-                return found
-            rough += [found] * (share > max(eps**0.5, _COMMON_KINK))
-        return rough[0] if len(rough) > 1 else None
+    def mismatch(self, passes: Sequence[Pass], scores: Score) -> str | None:
+        """Says what differs, now that these passes have given those scores."""
+        with preserved_globals(self._nodes.params.device), phase("check"):
+            found = [self._difference(passes[index], scores, index) for index in _checked(len(passes), self._step)]
+        differences = [each for each in found if each]
+        if len(differences) == 1 and differences[0].may_be_chance:
+            return None
+        return differences[0].description if differences else None
 
-    def _outcome(self, row: int, scores: Score, index: int) -> _Outcome:
+    def _difference(self, node: Pass, scores: Score, index: int) -> _Difference | None:
+        row = node.row
+        fast = self._outcome(row, scores, index, self._nodes.layout.views(self._nodes.grads[row]))
+        with self._before_the_step(node):
+            plain = self._plain(row)
+            if not all(math.isfinite(_norm(value)) for value in (plain.values["the loss"], *plain.grads.values())):
+                return None  # An overflow, or a batch without labels.
+            distances = _distances(fast, plain)
+            if not self._judge(row, plain, distances, dict.fromkeys(distances, 0.0)):
+                return None
+            plain = _on_the_host(plain)
+            return self._judge(row, plain, distances, self._noise(row, plain))
+
+    @contextlib.contextmanager
+    def _before_the_step(self, node: Pass) -> Iterator[None]:
+        redo = node.backed_up()
+        self._pass.undo[node.row]()
+        try:
+            yield
+        finally:
+            redo()
+
+    def _plain(self, row: int) -> _Outcome:
+        parts = self._batches.parts(row)
+        undo = backed_up(self._nodes.modules[row])
+        try:
+            scores = self._pass.backward(row, parts, self._step)
+            grads = [torch.zeros_like(each) if each.grad is None else each.grad for each in self._nodes.parameters[row]]
+            for divisor in self._pass.divisors(row, parts, scores):
+                for grad in grads:
+                    grad /= divisor
+            return self._outcome(row, scores, 0, grads)
+        finally:
+            undo()
+
+    def _noise(self, row: int, plain: _Outcome) -> dict[str, float]:
+        """Gives how far the shakes move each part of the plain step."""
+        nodes = self._nodes
+        weights = nodes.weights(row).to("cpu", copy=True)
+        pattern = torch.rand(1021, generator=generator("check", self._step), dtype=torch.float32) * 2 - 1
+        moves = []
+        try:
+            for sign in (1, -1):
+                shake = (sign * pattern * self._eps**0.8).to(weights.dtype).repeat(len(weights) // len(pattern) + 1)
+                nodes.weights(row).copy_(shake[: len(weights)].mul_(weights).add_(weights))
+                del shake
+                nodes.round_narrow()
+                moves.append(_distances(_on_the_host(self._plain(row)), plain))
+        finally:
+            nodes.weights(row).copy_(weights)
+            nodes.round_narrow()
+        return {name: max(move[name] for move in moves) for name in moves[0]}
+
+    def _judge(
+        self, row: int, plain: _Outcome, distances: dict[str, float], noise: dict[str, float]
+    ) -> _Difference | None:
+        eps = self._eps
+        excess = {name: distances[name] - _NOISE_MARGIN * noise[name] for name in noise}
+        norms = {name: _norm(grad) for name, grad in plain.grads.items()}
+        # A single number may stay put by chance. Where the whole gradient is chaotic, none can be trusted.
+        chaos = _NOISE_MARGIN * (max(noise[name] for name in norms) / (max(norms.values()) or 1)) ** 2
+        where = f"on node {self._nodes.ids[row]}"
+        for name, value in plain.values.items():
+            # A buffer may hold a sum over whole images, which BatchNorm adds up naively in channels-last.
+            rounding = eps ** (1 / 2 if name.startswith("the buffer") else 2 / 3)
+            if not excess[name] <= (rounding + chaos) * (_norm(_wide(value).nan_to_num(0, 0, 0)) + 0.1):
+                return _Difference(f"{name} differs by {distances[name]:.2g} {where}", may_be_chance=False)
+        floor = 0.01 * max(norms.values()) + eps**0.5
+        share, name = max((excess[name] / (norm + floor) - chaos, name) for name, norm in norms.items())
+        description = f"{name} differs by {distances[name] / (norms[name] or 1):.2g} of its size {where}"
+        if not share <= (eps**0.5 if eps < 1e-10 else _LARGEST_JUMP):  # In float64, nothing tips.
+            return _Difference(description, may_be_chance=False)
+        return _Difference(description, may_be_chance=True) if share > max(eps**0.5, _COMMON_JUMP) else None
+
+    def _outcome(self, row: int, scores: Score, index: int, grads: Sequence[Tensor]) -> _Outcome:
         nodes = self._nodes
         values = {"the loss": scores.loss[index], "the count": scores.labels[index]}
-        values |= {f"the buffer {name}": buffer.detach() for name, buffer in nodes.modules[row].named_buffers()}
-        grads = zip(nodes.layout.names, nodes.layout.views(nodes.grads[row]), strict=True)
-        return _Outcome(values, {f"the gradient of {name}": grad for name, grad in grads})
-
-    def _shakes(self, weights: Tensor, step: int) -> Tensor:
-        pattern = torch.rand(1021, generator=generator("check", step), dtype=torch.float32) * 2 - 1
-        return (pattern * self._eps**0.8).to(weights).repeat(len(weights) // len(pattern) + 1)[: len(weights)]
-
-    def _set_weights(self, row: int, weights: Tensor) -> None:
-        self._nodes.weights(row).copy_(weights)
-        self._nodes.round_narrow()
+        values |= {f"the buffer {name}": each.detach().clone() for name, each in nodes.modules[row].named_buffers()}
+        named = zip(nodes.layout.names, grads, strict=True)
+        return _Outcome(values, {f"the gradient of {name}": grad for name, grad in named})
 
 
-def checked_rows(rows: Sequence[int], step: int) -> list[int]:
-    """One changes from check to check. The other is the last, which sees most of any state that nodes share."""
-    return sorted({rows[step.bit_length() * 7 % max(1, len(rows) - 1)], rows[-1]})
+def _on_the_host(outcome: _Outcome) -> _Outcome:
+    """Shakes are rare, so a GPU keeps no room for what they hold."""
+    return _Outcome(*({name: value.cpu() for name, value in part.items()} for part in outcome))
+
+
+def _checked(count: int, step: int) -> list[int]:
+    """Picks two of so many nodes. One of them changes from check to check."""
+    return sorted({step.bit_length() * 7 % max(1, count - 1), count - 1})
 
 
 def _distances(found: _Outcome, expected: _Outcome) -> dict[str, float]:
@@ -112,16 +159,23 @@ def _distances(found: _Outcome, expected: _Outcome) -> dict[str, float]:
 
 
 def _distance(found: Tensor | None, expected: Tensor) -> float:
+    """Gives the norm of the difference. Infinities and NaNs count as equal to themselves."""
     if found is None or found.shape != expected.shape:
-        return torch.inf
-    found, expected = _wide(found), _wide(expected)
+        return math.inf
+    pieces = zip(found.flatten().split(_AT_ONCE), expected.flatten().split(_AT_ONCE), strict=True)
+    return math.hypot(*(_distance_of_piece(_wide(ours), _wide(theirs)) for ours, theirs in pieces))
+
+
+def _distance_of_piece(found: Tensor, expected: Tensor) -> float:
+    distance = _norm(found - expected)
+    if math.isfinite(distance):
+        return distance
     same = (found == expected) | (found.isnan() & expected.isnan())
-    return _norm(torch.where(same, 0, found - expected).nan_to_num(torch.inf, torch.inf, torch.inf), False)
+    return _norm(torch.where(same, 0, found - expected).nan_to_num(math.inf, math.inf, math.inf))
 
 
-def _norm(tensor: Tensor, finite_only: bool = True) -> float:
-    wide = _wide(tensor)
-    return float(torch.linalg.vector_norm(wide.nan_to_num(0, 0, 0) if finite_only else wide))
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(_wide(tensor)))
 
 
 def _wide(tensor: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ from farflung.engine.probe import Draws
 
 # The fast paths, in the order in which they are given up.
 PATHS = {
-    "traced": "tracing",
     "batched": "batching",
     "channels_last": "channels-last",
     "pools_first": "early pooling",
-    "threaded": "threads",
+    "traced": "tracing",
 }
+EXECUTORS = frozenset({"batched", "traced"})  # The others are passes over the graph that these run.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +27,9 @@ class EngineSettings:
         precision: the coarsest type that the model computes in.
         check_every: the fast paths are checked at this step, at twice this step, at four times, and so on.
         is_labelled: whether every sample so far had labels, if that is known without a look at the counts.
-        compile: the trace, or else each module, goes through `torch.compile`.
+        compile: the recording, or else each module, goes through torch's compiler.
         single_samples_are_rare: a full micro-batch has several samples, so BatchNorm can learn statistics from those.
+        tell: shows the user a line among the progress.
     """
 
     seed: int
@@ -38,35 +39,45 @@ class EngineSettings:
     is_labelled: Callable[[], bool]
     compile: bool
     single_samples_are_rare: bool
+    tell: Callable[[str], None]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Choices:
-    """Checkpoints store these fields.
+    """Checkpoints store these fields, so that a resumed run rounds as it would have without a break.
 
     Attributes:
-        fast: anything but the plain loop is allowed.
         device: the kind of device that they were made for.
+        allowed: the fast paths that the options allowed.
+        paths: those of them that suit the model and have not been given up.
+        used: those that have run.
         watched: the probe has run.
         draws: where the model draws random numbers. Under activation checkpointing it does so throughout.
-        form: that of the first batch, which is the one that a trace is made for.
-        group: the most nodes in one batched call, where that is not the usual number for a CPU.
-        stateful: the model changes its Python attributes, or objects in them.
-        checked: these very choices have passed a check against the loop.
+        form: that of most nodes' first batches. Only batches of this form are captured.
+        group: the most nodes in one batched call.
+        graphs: the digest of each graph that has been captured.
+        not_captured: why no graph can stand for the loss and the model, if so.
         fallbacks: each `path` that was given up, with the `step` and the `reason`.
     """
 
-    fast: bool = True
-    device: str = "cpu"
+    device: str
+    allowed: list[str]
+    paths: list[str]
+    used: list[str] = dataclasses.field(default_factory=list)
     watched: bool = False
     draws: Draws = "never"
-    channels_last: bool = False
-    traced: bool = False
     form: str = ""
-    batched: bool = False
-    group: int | None = None
-    pools_first: bool = True
-    threaded: bool = True
-    stateful: bool = False
-    checked: bool = False
+    group: int = 1
+    graphs: list[str] = dataclasses.field(default_factory=list)
+    not_captured: str | None = None
     fallbacks: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def uses(self, path: str) -> bool:
+        return path in self.paths and path in self.used
+
+    def drop(self, paths: set[str]) -> None:
+        left = [path for path in self.paths if path not in paths]
+        self.paths = [] if EXECUTORS.isdisjoint(left) else left
+
+    def stored(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)

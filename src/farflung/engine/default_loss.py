@@ -12,36 +12,68 @@ from farflung.engine.losses import SafeScore, Score, as_score
 from farflung.errors import BadInputError
 
 IGNORED_LABEL = -100
-# Each module's first soft targets are checked. To check all would make the host wait for a GPU once per node.
-_SEEN_PROBABILITIES: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _SHIFTS: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
-def default_loss(model: nn.Module, batch: Any, label_smoothing: float = 0.0) -> Any:
-    """Cross-entropy for (inputs, targets), and `model(**batch).loss` for a dict."""
-    if isinstance(batch, Mapping):
-        if label_smoothing:
+class DefaultLoss:
+    """Cross-entropy for (inputs, targets), and `model(**batch).loss` for a dict.
+
+    It looks at the values of its first batch only. More would make the host wait for a GPU, and could not be captured.
+    """
+
+    def __init__(self, label_smoothing: float = 0.0) -> None:
+        self._label_smoothing = label_smoothing
+        self._has_seen_probabilities = False
+        self._shifts: bool | None = None
+
+    def __call__(self, model: nn.Module, batch: Any) -> Any:
+        if isinstance(batch, Mapping):
+            return self._models_own(model, batch)
+        if not (isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[1], Tensor)):
+            raise BadInputError("A sample must be (input, target) or a dict. For others, pass loss=fn(model, batch).")
+        inputs, targets = batch
+        logits = classes_second(model(inputs), targets)
+        if logits is None:
+            raise BadInputError(
+                f"The model's output has no single axis of class scores for {targets.dtype} targets of shape "
+                f"{list(targets.shape)}. The default loss is cross-entropy; for another, pass loss=fn(model, batch)."
+            )
+        if targets.is_floating_point():
+            self._require_probabilities(targets)
+            classes = targets.argmax(1)
+        else:
+            targets = classes = targets.long()
+        return _with_accuracy(_cross_entropy(logits, targets, self._label_smoothing), logits, classes)
+
+    def _require_probabilities(self, targets: Tensor) -> None:
+        if self._has_seen_probabilities:
+            return
+        if (targets < 0).any() or ((targets.sum(1) - 1).abs() > 0.02).any():
+            raise BadInputError(
+                "The targets are not class probabilities, so the default cross-entropy does not suit them. "
+                "For regression or several labels per sample, pass loss=fn(model, batch)."
+            )
+        self._has_seen_probabilities = True
+
+    def _models_own(self, model: nn.Module, batch: Mapping[str, Any]) -> Any:
+        if self._label_smoothing:
             raise BadInputError("label_smoothing cannot reach a loss that the model computes itself. Leave it out.")
-        return _own_loss(model, batch)
-    if not (isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[1], Tensor)):
-        raise BadInputError("A sample must be (input, target) or a dict. For others, pass loss=fn(model, batch).")
-    inputs, targets = batch
-    logits = classes_second(model(inputs), targets)
-    if logits is None:
-        raise BadInputError(
-            f"The model's output has no single axis of class scores for {targets.dtype} targets of shape "
-            f"{list(targets.shape)}. The default loss is cross-entropy; for another, pass loss=fn(model, batch)."
-        )
-    if not targets.is_floating_point():
-        targets = classes = targets.long()
-    elif not _are_probabilities(model, targets):
-        raise BadInputError(
-            "The targets are not class probabilities, so the default cross-entropy does not suit them. "
-            "For regression or several labels per sample, pass loss=fn(model, batch)."
-        )
-    else:
-        classes = targets.argmax(1)
-    return _with_accuracy(_cross_entropy(logits, targets, label_smoothing), logits, classes)
+        output = model(**batch)
+        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        if not isinstance(loss, Tensor):
+            raise BadInputError("For a dict batch, model(**batch) must have a .loss. Or pass loss=fn(model, batch).")
+        labels = batch.get("labels")
+        if labels is None:
+            return loss
+        if self._shifts is None:
+            self._shifts = labels.ndim == 2 and _gave_shifted_loss(model, loss, logits_of(output), labels)
+        if not torch.compiler.is_dynamo_compiling():
+            _SHIFTS[model] = self._shifts
+        logits = classes_second(output, labels) if labels.ndim == 1 else None
+        if logits is not None:
+            return _with_accuracy(loss, logits, labels)
+        counted = labels[..., 1:] if labels.ndim == 2 and self._shifts else labels
+        return SafeScore(*as_score((loss, (counted != IGNORED_LABEL).sum()), 0))
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, label_smoothing: float) -> Tensor:
@@ -76,21 +108,6 @@ def logits_of(output: Any) -> Any:
     return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
 
 
-def _own_loss(model: nn.Module, batch: Mapping[str, Any]) -> Any:
-    output = model(**batch)
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if not isinstance(loss, Tensor):
-        raise BadInputError("For a dict batch, model(**batch) must have a .loss. Or pass loss=fn(model, batch).")
-    if (labels := batch.get("labels")) is None:
-        return loss
-    if model not in _SHIFTS and not _is_batched(labels):
-        _SHIFTS[model] = labels.ndim == 2 and _gave_shifted_loss(model, loss, logits_of(output), labels)
-    if labels.ndim == 1 and (logits := classes_second(output, labels)) is not None:
-        return _with_accuracy(loss, logits, labels)
-    counted = labels[..., 1:] if labels.ndim == 2 and shifts_labels(model) else labels
-    return SafeScore(*as_score((loss, (counted != IGNORED_LABEL).sum()), 0))
-
-
 @torch.no_grad()
 def _gave_shifted_loss(model: nn.Module, loss: Tensor, logits: Any, labels: Tensor) -> bool:
     if type(logits) is Tensor and logits.shape[:-1] == labels.shape and labels.dtype == torch.int64:
@@ -100,19 +117,6 @@ def _gave_shifted_loss(model: nn.Module, loss: Tensor, logits: Any, labels: Tens
         if sum(matches := [bool((mean - loss).abs().max() <= 1e-5 * mean) for mean in means]) == 1:
             return matches[0]
     return shifts_labels(model)
-
-
-def _is_batched(tensor: Tensor) -> bool:
-    """Under vmap no value can be read."""
-    return torch.func.debug_unwrap(tensor) is not tensor
-
-
-def _are_probabilities(model: nn.Module, targets: Tensor) -> bool:
-    if model not in _SEEN_PROBABILITIES and not _is_batched(targets):
-        if (targets < 0).any() or ((targets.sum(1) - 1).abs() > 0.02).any():
-            return False
-        _SEEN_PROBABILITIES.add(model)
-    return True
 
 
 def _with_accuracy(loss: Tensor, logits: Tensor, classes: Tensor) -> Score:

@@ -35,6 +35,11 @@ class Score(NamedTuple):
             return self.loss * self.labels, self.accuracy * self.labels
         return torch.zeros_like(self.loss), torch.zeros_like(self.accuracy)
 
+    def as_entry(self) -> "Score":
+        """Gives it a leading axis of length one, along which it can be joined."""
+        metrics = {name: value[None] for name, value in self.metrics.items()}
+        return type(self)(self.loss[None], self.labels[None], self.accuracy[None], metrics)
+
 
 class SafeScore(Score):
     """Its count is a whole number, and is zero only if a sample has no labels. So a GPU need not be asked for it."""
@@ -50,6 +55,16 @@ def joined(scores: list[Score]) -> Score:
         for name in dict.fromkeys(name for each in scores for name in each.metrics)
     }
     return (SafeScore if all(type(each) is SafeScore for each in scores) else Score)(loss, labels, accuracy, metrics)
+
+
+def of_parts(entries: list[Score]) -> Score:
+    """Gives a batch's entry from those of its micro-batches. Several must have their `sums` in place of means."""
+    if len(entries) == 1:
+        return entries[0]
+    each = joined(entries)
+    loss, labels, accuracy = (column.sum(0, keepdim=True) for column in (each.loss, each.labels, each.accuracy))
+    metrics = {name: weighted_mean(values, each.labels) for name, values in each.metrics.items()}
+    return type(each)(loss / labels, labels, accuracy / labels, metrics)
 
 
 def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
@@ -119,7 +134,8 @@ def _parts(result: Any, samples: int | None) -> tuple[Any, Any, Mapping[Any, Any
 
 
 def _metric(name: object, value: object, like: Tensor) -> Tensor:
-    if not isinstance(name, str) or _TAKEN_NAMES.fullmatch(name):
+    # Dynamo cannot match a pattern. The check of its graph comes here too.
+    if not isinstance(name, str) or (not torch.compiler.is_dynamo_compiling() and _TAKEN_NAMES.fullmatch(name)):
         raise BadInputError(f"The loss gave a metric called {name!r}, which is a name of farflung's own. Rename it.")
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.detach().reshape(()).to(like, non_blocking=not like.is_cpu)

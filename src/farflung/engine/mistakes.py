@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from farflung._util.randomness import preserved_globals
+from farflung._util.snapshot import Snapshot
 from farflung._util.trees import map_batch, tensors_in
-from farflung.engine.executors import Batches
 from farflung.engine.losses import Loss, SafeScore, Score, score
+from farflung.engine.node_pass import Batches
 from farflung.engine.shares import own_batch
 from farflung.engine.single_samples import single_samples_allowed
-from farflung.engine.snapshot import Snapshot
 from farflung.errors import BadInputError, FarflungError, RunFailedError, first_line
 from farflung.nodes.modules import replicate
 from farflung.nodes.nodes import Nodes

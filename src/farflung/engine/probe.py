@@ -1,4 +1,4 @@
-"""Watches a model's first step, to learn which fast paths are safe and to catch what would go silently wrong."""
+"""Watches a model's first step, to learn its sizes and to catch what would go silently wrong."""
 
 import contextlib
 import warnings
@@ -7,11 +7,9 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from farflung._util._compat import has_gradient_hooks
 from farflung._util.meter import Meter
 from farflung._util.randomness import GlobalState
 from farflung.engine.losses import backward_steps
-from farflung.engine.snapshot import beside_buffers
 from farflung.errors import BadInputError
 from farflung.nodes.nodes import Nodes
 
@@ -31,7 +29,6 @@ class Probe:
         self._model = nodes.modules[nodes.rows[0]]
         self._device = nodes.params.device
         self._attributes = self._numbers()
-        self._state = beside_buffers(self._model)
         self._buffer_names = {name for name, _ in self._model.named_buffers()}
         self._draws = self._busy_in_backward = False
         self._measured = [module for module in self._model.modules() if measure and isinstance(module, nn.Conv2d)]
@@ -42,16 +39,6 @@ class Probe:
     @property
     def draws(self) -> Draws:
         return "never" if not self._draws else "throughout" if self._busy_in_backward else "forward"
-
-    @property
-    def is_stateful(self) -> bool:
-        return bool(self._state.changed())
-
-    @property
-    def is_plain_function(self) -> bool:
-        """Whether the loss depends on weights, buffers and the batch alone, so that nodes can share one call."""
-        hooked = any(map(has_gradient_hooks, self._model.parameters()))
-        return not (self._draws or hooked or self.is_stateful or self._busy_in_backward)
 
     @contextlib.contextmanager
     def weighing(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """Turns the recording of a pass into a function that is quick to call.
 
-A recording takes weights, buffers and a batch, and gives loss, count, accuracy and then the gradients.
+A recording takes a graph's inputs, and gives the columns of a score and then the gradients.
 """
 
 import math
@@ -9,33 +9,43 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, fx
 
-from farflung._util._compat import copy_each_, onednn_linear, without_python
-from farflung._util.compiling import compile_for_threads
+from farflung._util._compat import DispatchMode, copy_each_, inductor, onednn_linear, without_python
 
 Replay = Callable[..., Sequence[Tensor]]
-"""Takes a node's gradients, weights, buffers and batch. Fills the gradients, and gives loss, count and accuracy."""
+"""Takes a node's gradients and then the recording's inputs. Fills the gradients, and gives the score's columns."""
 
 aten = torch.ops.aten
-_SCORES = 3
 _SMALLEST_FOR_ONEDNN = 2**21  # Multiplications. Below that, its set-up costs more than it gains.
+_THINNEST_FOR_ONEDNN = 8  # Thinner products wait for memory, and it would copy their matrices.
 
 
-def interpreted(graph: fx.Graph, grads: Sequence[Tensor]) -> Replay:
+def interpreted(graph: fx.Graph, grads: Sequence[Tensor], draws: Sequence[fx.Node]) -> Replay:
+    """If any nodes `draw`, the replay takes their generator last."""
     _multiply_with_onednn(graph)
     _write_gradients_in_place(graph, grads)
+    if draws:
+        _draw_from_a_generator(graph, draws)
     return without_python(graph)
 
 
-def compiled(graph: fx.Graph, grads: Sequence[Tensor]) -> Replay:
-    run = compile_for_threads(fx.GraphModule({}, graph))
+def compiled(graph: fx.Graph, grads: Sequence[Tensor], examples: Sequence[Tensor]) -> Replay:
+    run = inductor(graph, examples)
+    count = len(grads)
 
     def replay(*tensors: Tensor) -> Sequence[Tensor]:
-        with torch.no_grad():
-            results: Sequence[Tensor] = run(*tensors[len(grads) :])
-        copy_each_(tensors[: len(grads)], results[_SCORES:])
-        return results[:_SCORES]
+        results: Sequence[Tensor] = run(*tensors[count:])
+        copy_each_(tensors[:count], results[-count:])
+        return results[:-count]
 
     return replay
+
+
+def _draw_from_a_generator(graph: fx.Graph, draws: Sequence[fx.Node]) -> None:
+    """Threads share the global one."""
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        generator = graph.placeholder("generator", torch.Generator)
+    for node in draws:
+        node.update_kwarg("generator", generator)
 
 
 def _multiply_with_onednn(graph: fx.Graph) -> None:
@@ -43,9 +53,10 @@ def _multiply_with_onednn(graph: fx.Graph) -> None:
     for node in graph.nodes if onednn_linear else ():
         if node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
             *bias, left, right = node.args
-            size = math.prod(left.meta["shape"]) * right.meta["shape"][1]
+            sides = *left.meta["shape"], right.meta["shape"][1]
+            is_large = math.prod(sides) >= _SMALLEST_FOR_ONEDNN and min(sides) >= _THINNEST_FOR_ONEDNN
             per_column = all(each.meta["shape"] == right.meta["shape"][1:] for each in bias)
-            if size >= _SMALLEST_FOR_ONEDNN and per_column and node.meta["dtype"] == torch.float32:
+            if is_large and per_column and node.meta["dtype"] == torch.float32:
                 with graph.inserting_before(node):
                     weight = graph.call_function(aten.t.default, (right,))
                 node.target, node.args = onednn_linear, (left, weight, bias[0] if bias else None, "none", [], "")
@@ -55,8 +66,13 @@ def _write_gradients_in_place(graph: fx.Graph, grads: Sequence[Tensor]) -> None:
     """They leave the graph's results, and become its first inputs."""
     first, *_, output = graph.nodes
     results = output.args[0]
-    output.args = (results[:_SCORES],)
-    for index, (grad, result) in enumerate(zip(grads, results[_SCORES:], strict=True)):
+    output.args = (results[: -len(grads)],)
+    order = {node: place for place, node in enumerate(graph.nodes)}
+    writes = [
+        node for node in graph.nodes if getattr(node.target, "namespace", "") and DispatchMode.mutates(node.target)
+    ]
+    earliest = writes[-1] if writes else graph.find_nodes(op="placeholder")[-1]
+    for index, (grad, result) in enumerate(zip(grads, results[-len(grads) :], strict=True)):
         with graph.inserting_before(first):
             target = graph.placeholder(f"grad_{index}")
         product, flipped = result, False
@@ -67,5 +83,6 @@ def _write_gradients_in_place(graph: fx.Graph, grads: Sequence[Tensor]) -> None:
                 place = graph.call_function(aten.t.default, (target,)) if flipped else target
             product.target, product.kwargs = aten.mm.out, {"out": place}
         else:
-            with graph.inserting_before(output):
+            # It is freed as soon as it is final. A write to a view may still change it.
+            with graph.inserting_after(max(result, earliest, key=order.__getitem__)):
                 graph.call_function(aten.copy_.default, (target, result))

@@ -1,23 +1,21 @@
-"""What a model's calls become under `torch.vmap`: a few get quicker forms, and those that would mislead it fail."""
+"""What a graph's calls become under `torch.vmap`: a few get quicker forms, and those that would mislead it fail."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from farflung._util import _compat
-from farflung._util.trees import map_tensors, tensors_in
+from farflung._util.trees import map_tensors
 from farflung.engine.default_loss import IGNORED_LABEL
 
 _UNSTACKED = object()
 _CAST = (torch.float32, torch.bfloat16, torch.float16)
-# Under vmap, every tensor says that it needs no gradient, so code that asks would skip its hooks.
-_ABOUT_GRADIENTS = {getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")}
-_ABOUT_GRADIENTS |= {Tensor.requires_grad_, *(getattr(Tensor, name).__set__ for name in ("requires_grad", "data"))}
 _PLAIN_CROSS_ENTROPY = dict.fromkeys(("weight", "size_average", "reduce"))
 _PLAIN_CROSS_ENTROPY |= {"ignore_index": IGNORED_LABEL, "reduction": "mean", "label_smoothing": 0.0}
 
@@ -35,11 +33,6 @@ class Rewrites(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        # A trainable parameter that the model reaches through a list of its own is still a single node's.
-        if func in _ABOUT_GRADIENTS or any(weight.requires_grad for weight in tensors_in((args, kwargs), nn.Parameter)):
-            raise NotImplementedError(
-                "the model asks about gradients, or reaches a weight other than through its layer"
-            )
         if func is functional.batch_norm and self._device == "cuda":
             # cuDNN would ask whether the input is in channels-last, which vmap refuses to answer.
             args = args[0].contiguous(), *args[1:]
@@ -48,11 +41,26 @@ class Rewrites(TorchFunctionMode):
             args, kwargs = map_tensors(lambda each: each.to(dtype) if each.dtype in _CAST else each, (args, kwargs))
             if given:  # Its statistics are in float32, and its output is not.
                 return func(*args, **kwargs).to(given)
+        if func is functional.multi_head_attention_forward:
+            with sdpa_kernel(SDPBackend.MATH):  # No rule sees the attention inside it, and vmap lacks some kernels.
+                return func(*args, **kwargs)
+        if func is functional.scaled_dot_product_attention:
+            args, kwargs = self._mask_by_position(args, kwargs)
         if (rule := self._rules.get(func)) and not any(isinstance(value, Tensor) for value in kwargs.values()):
             stacked = [self._stacked(argument) if isinstance(argument, Tensor) else argument for argument in args]
             if all(item is not _UNSTACKED for item in stacked) and (result := rule(*stacked, **kwargs)) is not None:
                 return _compat.with_vmap_axis(result, 0, self._level)
         return func(*args, **kwargs)
+
+    def _mask_by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """Gives attention's arguments with its mask in fourth place, and with a copy of it for each node."""
+        if len(args) < 3:
+            return args, kwargs
+        options = dict(kwargs)
+        mask = args[3] if len(args) > 3 else options.pop("attn_mask", None)
+        if mask is not None:
+            mask = args[0].new_zeros((), dtype=mask.dtype) + mask
+        return (*args[:3], mask, *args[4:]), options
 
     def _autocast_type(self, func: Callable[..., Any]) -> torch.dtype | None:
         """vmap takes many functions apart before autocast sees them, so their inputs are cast here."""
@@ -88,14 +96,19 @@ def _embedding(indices: Tensor, weight: Tensor, padding_idx: int | None = None, 
     return found if padding_idx is None else found.where((indices != padding_idx % size).unsqueeze(-1), found.detach())
 
 
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, *rest: Any, **options: Any) -> Tensor | None:
+def _attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, *rest: Any, **options: Any
+) -> Tensor | None:
     """The nodes are more of the batch."""
-    if any(isinstance(each, Tensor) for each in rest) or not queries.shape[:2] == keys.shape[:2] == values.shape[:2]:
-        return None
-    if not queries.ndim == keys.ndim == values.ndim == 5:
+    leading = queries.shape[:2]
+    if not (queries.ndim == keys.ndim == values.ndim == 5 and leading == keys.shape[:2] == values.shape[:2]):
         return None
     flat: list[Any] = [each.flatten(0, 1) for each in (queries, keys, values)]
-    return functional.scaled_dot_product_attention(*flat, *rest, **options).unflatten(0, queries.shape[:2])
+    if mask is not None:
+        mask = mask.reshape(len(mask), *[1] * (5 - mask.ndim), *mask.shape[1:])
+        mask = mask.expand(*leading, -1, -1, -1).flatten(0, 1)
+    flat.append(mask)
+    return functional.scaled_dot_product_attention(*flat, *rest, **options).unflatten(0, leading)
 
 
 def _convolution(

@@ -182,6 +182,8 @@ def _run_check(check: _Check, device: str) -> Finding:
     difference = float((_flat(found.model) - reference).norm() / (reference - _flat(check.options["model"])).norm())
     engine = found.summary["engine"]
     problems = [f"the engine gave up {PATHS[each['path']]}, because {each['reason']}" for each in engine["fallbacks"]]
+    if engine["not_captured"]:
+        problems.append(f"the model was not captured: {engine['not_captured']}")
     if not difference <= check.tolerance:
         problems.insert(0, "the weights are not those of the plain loop on the CPU")
     paths = tuple(path for path in PATHS if engine[path])

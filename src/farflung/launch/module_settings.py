@@ -8,7 +8,7 @@ import types
 from typing import Any
 
 from farflung._util.choices import is_plain
-from farflung.engine.snapshot import is_users_module
+from farflung._util.snapshot import is_users_module
 
 _MOST_ENTRIES = 1000  # More than that is data, and no setting.
 

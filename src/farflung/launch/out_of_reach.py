@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from farflung._util.snapshot import Snapshot
 from farflung.engine.guards import checksum_of_bits
-from farflung.engine.snapshot import Snapshot
 from farflung.errors import BadInputError
 from farflung.launch.torch_settings import torch_settings
 from farflung.monitoring.step_info import StepInfo

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from farflung._util.randomness import preserved_globals
+from farflung._util.snapshot import Snapshot
 from farflung._util.threads import Threads
 from farflung._util.xla import end_step
 from farflung.comm.comm import Comm
@@ -25,7 +26,6 @@ from farflung.engine.engine import Engine
 from farflung.engine.losses import Loss, Score, score
 from farflung.engine.mistakes import is_out_of_memory
 from farflung.engine.single_samples import single_samples_allowed
-from farflung.engine.snapshot import Snapshot
 from farflung.errors import BadInputError, FarflungError, first_line
 from farflung.monitoring.answers import ClassLosses, right_answers, scores_and_labels, summed_cross_entropy
 from farflung.monitoring.means import Means
@@ -129,7 +129,7 @@ class Evaluator:
 
     def _metrics(self, data: HeldOut, prefix: str, most_nodes: int, each_node: bool) -> dict[str, Any]:
         comm = self.comm
-        sums_of = self._sums_in_channels_last if self._engine.choices.channels_last else self._sums
+        sums_of = self._sums_in_channels_last if self._engine.choices.uses("channels_last") else self._sums
         parts = data.by_source() or {"": data}
         by_source = {}
         means = Means()

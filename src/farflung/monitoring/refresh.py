@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from farflung._util.randomness import generator, preserved_globals, seed_globals
+from farflung._util.snapshot import Snapshot
 from farflung._util.xla import end_step
 from farflung.comm.comm import Comm
 from farflung.comm.ledger import Purpose
@@ -18,7 +19,6 @@ from farflung.data.batching import Batcher
 from farflung.data.feed import Feed
 from farflung.engine.losses import Loss
 from farflung.engine.single_samples import batch_norms, single_samples_allowed
-from farflung.engine.snapshot import Snapshot
 from farflung.errors import BadInputError
 from farflung.nodes.buffers import POWER_ITERATIONS
 from farflung.nodes.consensus import Refresh

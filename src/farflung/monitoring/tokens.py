@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from farflung.data.text.token_samples import token_counter
-from farflung.engine.executors import Batches
+from farflung.engine.node_pass import Batches
 from farflung.engine.shares import own_batch
 from farflung.nodes.placement import Placement
 

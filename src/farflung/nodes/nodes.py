@@ -115,6 +115,10 @@ class Nodes:
         """Those that take the next step."""
         return range(len(self)) if self.due is None or len(self.due) == len(self) else list(self.due)
 
+    def step_of(self, row: int, step: int) -> int:
+        """Gives the number that the run's step has for this node, which may go at its own pace."""
+        return self.due[row] if self.due else step
+
     def weights(self, row: int) -> Tensor:
         return self._rows[0][0 if self.identical else row]
 

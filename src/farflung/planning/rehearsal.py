@@ -4,43 +4,41 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from farflung._util.meter import Meter
 from farflung._util.randomness import preserved_globals
+from farflung._util.snapshot import Snapshot
 from farflung._util.threads import Threads, numbers_at_once
 from farflung._util.trees import map_batch, tensor_bytes
 from farflung.comm.comm import Comm
 from farflung.comm.transport import LocalTransport
-from farflung.data.batching import Batcher, stack
+from farflung.data.batching import Batcher
 from farflung.engine.batched import BatchedExecutor, group_on_a_device
-from farflung.engine.executors import NodePass
+from farflung.engine.binding import Binder
 from farflung.engine.losses import score
 from farflung.engine.mistakes import is_out_of_memory
-from farflung.engine.snapshot import Snapshot
+from farflung.engine.node_pass import Batches, NodePass
 from farflung.monitoring.answers import right_answers, scores_and_labels
 from farflung.monitoring.diagnostics import Diagnostics
+from farflung.monitoring.observer import Observer
 from farflung.nodes.modules import replicate
 from farflung.nodes.nodes import Nodes
 from farflung.strategies.core import Context, RunSettings
-from farflung.training.engines import loss_on_device, make_engine
+from farflung.training.engines import allowed_paths, loss_on_device, make_engine
 from farflung.training.job import Job
 
 
 @dataclasses.dataclass
-class _SameBatch:
+class _SameBatch(Batches):
     batch: Any
     samples: int
 
     def parts(self, row: int) -> list[tuple[Any, int]]:
         return [(map_batch(torch.clone, self.batch), self.samples)]
-
-    def stacked(self, rows: Sequence[int]) -> tuple[Any, int] | None:
-        batch = stack([self.batch] * len(rows))
-        return None if batch is None else (batch, self.samples)
 
 
 class Rehearsal:
@@ -62,8 +60,8 @@ class Rehearsal:
     @functools.cached_property
     def one_pass(self) -> int:
         """The peak of one node's forward and backward pass."""
-        engine = make_engine(self._options, self._nodes(1), Threads(), self._batcher, frozenset())
-        return self._grown(self._samples, lambda batches: engine.run(batches, 1))
+        engine = make_engine(self._options, self._nodes(1), Threads(), self._batcher, frozenset(), Observer())
+        return self._grown(self._samples, lambda batches: functools.partial(engine.run, batches, 1))
 
     def batched_pass(self, nodes: int) -> int:
         """Gives the peak of a pass that takes as many of these nodes at once as the engine would."""
@@ -78,8 +76,16 @@ class Rehearsal:
     @functools.cached_property
     def _pair(self) -> int:
         nodes = self._nodes(2)
-        batched = BatchedExecutor(NodePass(nodes, loss_on_device(self._options, nodes), 0, None), Threads(), 2)
-        return self._grown(self._samples, lambda batches: batched.run(range(2), batches, 1))
+        node_pass = NodePass(nodes, loss_on_device(self._options, nodes), 0, None)
+        binder = Binder(node_pass, allowed_paths(self._options, self._device))
+        batched = BatchedExecutor(node_pass, Threads(), 2)
+
+        def prepare(batches: _SameBatch) -> Callable[[], object]:
+            node_pass(0, batches.parts(0), 1)
+            passes = [binder.bind(row, batches.parts(row)) for row in range(2)]
+            return lambda: batched.run(passes, 1)
+
+        return self._grown(self._samples, prepare)
 
     @functools.cached_property
     def evaluation(self) -> int:
@@ -102,7 +108,8 @@ class Rehearsal:
                 right_answers(*answers, set(), torch.inf)
 
         size = self._options.val_batch_size or 4 * self._options.samples_per_pass
-        return self._grown(max(min(size, each.longest() or size) for each in held_out), evaluate)
+        samples = max(min(size, each.longest() or size) for each in held_out)
+        return self._grown(samples, lambda batches: functools.partial(evaluate, batches))
 
     @functools.cached_property
     def diagnostics(self) -> int:
@@ -141,16 +148,20 @@ class Rehearsal:
     def _nodes(self, count: int) -> Nodes:
         return Nodes(self._model, range(count), identical=False)
 
-    def _grown(self, samples: int, run: Callable[[_SameBatch], object]) -> int:
-        """Gives the peak for so many samples. It may lie at another operator than for a few, so each is scaled up."""
+    def _grown(self, samples: int, prepare: Callable[[_SameBatch], Callable[[], object]]) -> int:
+        """Gives the peak for so many samples, of the function that `prepare` gives for a batch.
+
+        The peak may lie at another operator than for a few samples, so each is scaled up.
+        """
         series = []
         for count in (2, 2, 3) if self._shard and samples else ():  # The first pass takes other ways than later ones.
             meter = Meter()
             with self._without_a_trace():
                 assert self._shard
                 batches = _SameBatch(self._batcher.read(self._shard, self._shard.indices[:count]), count)
+                run = prepare(batches)
                 with meter:
-                    run(batches)
+                    run()
             series.append(meter.series)
         few, more = series[1:] or ([0], [0])
         if len(few) != len(more):

@@ -23,7 +23,7 @@ _BYTES_PER_MODULE = 4_000  # The Python objects behind one layer of one node.
 _GPU_ROUNDING = 1.05  # The allocator's, and small tensors.
 _SMALL_PASS = 400_000_000  # Samples times the bytes of the weights. On a host, passes under it are not rehearsed.
 _REHEARSED_COPIES = 3  # Of the weights, for each node of a rehearsal.
-_CHECKED_COPIES = 6  # Of the weights, while the engine compares a fast path with the loop.
+_SHAKEN_COPIES = 3  # Of the weights, while the engine finds out how much a model amplifies rounding.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Fit:
         )
         if complete:
             caches, strategy_scratch = estimate.strategy_extras(held, self._is_alone)
-            scratch = max(memory.scratch, strategy_scratch, self._engine_check(held), self._rehearsed_scratch(held))
+            scratch = max(memory.scratch, strategy_scratch, self._engine_check(), self._rehearsed_scratch(held))
             memory = dataclasses.replace(
                 memory,
                 strategy_state=memory.strategy_state + caches,
@@ -182,14 +182,13 @@ class Fit:
         is_batched = "batched" in self._paths and not self._room.is_host
         return self._passes.batched_pass(rows) if self._passes and is_batched else 0
 
-    def _engine_check(self, held: int) -> int:
-        """Gives the peak while the engine holds two nodes' gradients, and beside them one's weights and their shake."""
+    def _engine_check(self) -> int:
+        """Gives the peak of the plain pass that checks a fast one. The host may hold more, to shake the weights."""
         if not self._paths:
             return 0
         row = self._estimate.row_bytes
-        rows = self._estimate.rows_for(held)
-        one_pass = self._passes.one_pass if self._passes else 0
-        return max(one_pass + (min(2, rows) + 2) * row, self._batched(rows) + 2 * row, _CHECKED_COPIES * row)
+        one_pass = self._passes.one_pass if self._passes else row
+        return one_pass + (_SHAKEN_COPIES * row if self._room.is_host else 0)
 
     def _rehearsed_scratch(self, held: int) -> int:
         estimate = self._estimate

@@ -100,12 +100,12 @@ def _nodes_run_the_consensus(job: Job, replica: Replica) -> bool:
     return job.strategy.identical or (job.num_nodes == 1 and not has_outer_step)
 
 
-def make_engine(job: Job, replica: Replica, data: RunData) -> Engine:
+def make_engine(job: Job, replica: Replica, data: RunData, observer: Observer) -> Engine:
     nodes = replica.nodes
     paths = engines.allowed_paths(job.options, nodes.params.device)
     if job.optimizer and nodes.identical and amplifies_rounding(replica.ctx.optimizers.first):
-        paths -= {"batched", "traced"}  # Which nodes take these, and so how they round, depends on the layout.
-    return engines.make_engine(job.options, nodes, replica.ctx.threads, data.batcher, paths)
+        paths = frozenset()  # Which nodes take a fast path, and so how they round, depends on the layout.
+    return engines.make_engine(job.options, nodes, replica.ctx.threads, data.batcher, paths, observer)
 
 
 def make_monitors(
@@ -143,7 +143,7 @@ def make_monitors(
         diagnostics = Diagnostics(nodes, comm, options.diagnostics_per_layer)
         monitors.callbacks.append(Diagnosis(options.diagnostics_interval, diagnostics, nodes))
     if observer.wants_steps:
-        users = UsersCallback(job, data.length, world, observer, replica, engine, metrics, load_consensus)
+        users = UsersCallback(job, data.length, world, observer, replica, metrics, load_consensus)
         monitors.callbacks.append(users)
     monitors.callbacks.append(EarlyEnd(ends_here, monitors.validation))
     monitors.callbacks.append(Logging(options.log_interval, metrics))

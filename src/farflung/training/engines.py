@@ -1,6 +1,5 @@
 """The engine that a job's options ask for."""
 
-import functools
 from typing import Any
 
 import torch
@@ -10,28 +9,32 @@ from farflung._util.threads import Threads
 from farflung._util.xla import UnbiasedVariance, is_xla
 from farflung.config.options import Options
 from farflung.data.batching import Batcher
-from farflung.engine.choices import PATHS, EngineSettings
-from farflung.engine.default_loss import default_loss
+from farflung.engine.choices import EXECUTORS, PATHS, EngineSettings
+from farflung.engine.default_loss import DefaultLoss
 from farflung.engine.engine import Engine
 from farflung.engine.losses import Loss
 from farflung.engine.precision import LossScale, LossScaler, coarsest_type, with_autocast
 from farflung.engine.recompute import recompute_blocks
+from farflung.monitoring.observer import Observer
 from farflung.nodes.nodes import Nodes
 
 
 def allowed_paths(options: Options, device: torch.device) -> frozenset[str]:
-    if not options.fast_paths or device.type == "xla":  # Its compiler sees all the nodes in one graph.
+    # XLA's compiler sees all the nodes in one graph, and a recording would keep what checkpointing drops.
+    if not options.fast_paths or device.type == "xla" or options.activation_checkpointing:
         return frozenset()
     on_cpu = device.type == "cpu"
     ruled_out = {
-        "traced": not on_cpu or options.loss or options.activation_checkpointing or options.autocast == "fp16",
-        "batched": options.compile or options.activation_checkpointing or (options.autocast and on_cpu),
+        "traced": not on_cpu or options.autocast == "fp16",
+        "batched": options.compile or (options.autocast and on_cpu),
+        "channels_last": device.type == "mps",
     }
-    return frozenset(path for path in PATHS if not ruled_out.get(path) and (on_cpu or not options.compile))
+    paths = frozenset(path for path in PATHS if not ruled_out.get(path))
+    return paths if paths & EXECUTORS else frozenset()
 
 
 def loss_on_device(options: Options, nodes: Nodes, label_smoothing: float = 0.0) -> Loss:
-    loss = options.loss or functools.partial(default_loss, label_smoothing=label_smoothing)
+    loss = options.loss or DefaultLoss(label_smoothing)
     placed = nodes.placement.adapted(with_autocast(loss, options.autocast, nodes.params.device))
 
     def on_xla(model: nn.Module, batch: Any) -> Any:
@@ -41,7 +44,9 @@ def loss_on_device(options: Options, nodes: Nodes, label_smoothing: float = 0.0)
     return on_xla if is_xla(nodes.params) else placed
 
 
-def make_engine(options: Options, nodes: Nodes, threads: Threads, batcher: Batcher, paths: frozenset[str]) -> Engine:
+def make_engine(
+    options: Options, nodes: Nodes, threads: Threads, batcher: Batcher, paths: frozenset[str], observer: Observer
+) -> Engine:
     device, scaler = nodes.params.device, None
     for module in nodes.modules:
         if options.activation_checkpointing:
@@ -58,5 +63,6 @@ def make_engine(options: Options, nodes: Nodes, threads: Threads, batcher: Batch
         lambda: not (on_cpu or met_unlabelled.is_set()),
         options.compile,
         options.samples_per_pass > 1,
+        observer.info,
     )
     return Engine(nodes, loss_on_device(options, nodes, options.label_smoothing), threads, scaler, settings)

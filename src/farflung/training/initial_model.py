@@ -17,7 +17,7 @@ from farflung._util.randomness import CPU, seed_globals
 from farflung._util.validation import call
 from farflung.config.options import Options
 from farflung.data.batching import Batcher
-from farflung.engine.default_loss import default_loss
+from farflung.engine.default_loss import DefaultLoss
 from farflung.errors import BadInputError
 from farflung.models.catalog import MODELS, is_for_text, without_weights
 from farflung.models.lora import with_adapters
@@ -145,7 +145,7 @@ def _one_pass(options: Options, datasets: Datasets) -> Callable[[nn.Module], obj
         return None
     shard = datasets.train[0]
     batcher = Batcher(CPU, getattr(torch, str(options.dtype)), options.collate)
-    return lambda model: (options.loss or default_loss)(model, batcher.read(shard, shard.indices[:2]))
+    return lambda model: (options.loss or DefaultLoss())(model, batcher.read(shard, shard.indices[:2]))
 
 
 def checked_module(model: object) -> nn.Module:

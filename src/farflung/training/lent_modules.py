@@ -1,38 +1,16 @@
 """Lends the nodes' modules to a callback, and sees to it that a change to them either takes effect or is refused."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from farflung._util._compat import own_children, own_parameters
-from farflung.engine.engine import Engine
 from farflung.engine.guards import address_of, checksum_of_bits
-from farflung.engine.snapshot import beside_buffers
 from farflung.errors import BadInputError
-from farflung.nodes.modules import registered_in
 from farflung.nodes.nodes import Nodes
 
 
 @contextlib.contextmanager
-def modules_lent(engine: Engine, step: int, warn: Callable[[str], None]) -> Iterator[None]:
-    """Inside it, a callback may change the modules of the engine's nodes."""
-    nodes = engine.nodes
-    with engine.modules_as_built(), _rows_kept_valid(nodes):
-        watched = [] if engine.is_plain_loop else nodes.modules
-        snapshots = list(map(beside_buffers, watched))
-        registered = list(map(registered_in, watched))
-        yield
-        changed = [name for snapshot in snapshots for name in snapshot.changed()]
-        for before, after in zip(registered, map(registered_in, watched), strict=True):
-            changed += [name for name in after if after[name] != before.get(name)]
-    if changed:
-        # The faster ways run one node's module, or a recording of it, for all nodes.
-        reason = f"the callback has changed the part {changed[0]!r} of a node's module"
-        engine.take_plain_loop(step, reason)
-        warn(f"At step {step:,} {reason}. From now on the nodes run one after another, which is slower.")
-
-
-@contextlib.contextmanager
-def _rows_kept_valid(nodes: Nodes) -> Iterator[None]:
+def modules_lent(nodes: Nodes) -> Iterator[None]:
     """Takes changed weights into the rows. Takes back, and refuses, a change that the rows cannot follow."""
     parameters = [each for module in nodes.modules for each in module.named_parameters()]
     flags = [parameter.requires_grad for _, parameter in parameters]

@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from farflung.data.feed import Feed
 from farflung.engine.engine import Engine
 from farflung.engine.losses import Score
-from farflung.engine.traced import TracedExecutor, score_of
+from farflung.engine.node_pass import Batches
+from farflung.engine.stretches import Stretch
 from farflung.strategies.core import Stage
 from farflung.strategies.parts.stages import Clip, Step
 from farflung.strategies.pipeline import Pipeline
@@ -61,18 +61,27 @@ class Lookahead:
         """Goes from the step `first` to one after which something looks at the nodes, if the engine can."""
         steps = list[int]()
         for step in itertools.islice(itertools.count(first), _MOST_STEPS if self._possible else 0):
-            if needs_gradients(step) or not self._engine.unchecked_trace(step):
+            if needs_gradients(step) or not self._engine.only_replays(step):
                 break
             steps.append(step)
             if is_watched(step) or not all(isinstance(each, Stage) and each.rests_at(step) for each in self._others):
                 break
-        executor = self._engine.unchecked_trace(first) if len(steps) > 1 else None
-        if executor and executor.is_ready():
-            self._run(executor, steps, [*map(rates_at, steps)])
-
-    @torch.no_grad()
-    def _run(self, executor: TracedExecutor, steps: list[int], rates: list[list[float]]) -> None:
+        if len(steps) < 2:
+            return
         began = time.perf_counter()
+        data = [self._feed.stretch(row, steps) for row in range(len(self._ctx.nodes))]
+        batches, samples = zip(*data, strict=True)
+        alike = [len(set(sizes)) == 1 and sizes[0] == samples[0][0] for sizes in zip(*samples, strict=True)]
+        steps = steps[: [*alike, False].index(False)]
+        stretch = self._engine.stretch(batches[0].parts(0)) if len(steps) > 1 else None
+        if stretch:
+            scores = self._run(stretch, batches, steps, [*map(rates_at, steps)])
+            seconds = (time.perf_counter() - began) / len(steps)
+            self.taken.extend(TakenStep(samples[0][0] * len(batches), each, seconds) for each in scores)
+
+    def _run(
+        self, stretch: Stretch, batches: Sequence[Batches], steps: list[int], rates: list[list[float]]
+    ) -> list[Score]:
         ctx = self._ctx
         clip = self._local[0]
         assert isinstance(clip, Clip)
@@ -86,11 +95,4 @@ class Lookahead:
 
             return apply
 
-        def of_a_node(row: int) -> tuple[list[int], list[Sequence[torch.Tensor]]]:
-            batches, samples = self._feed.stretch(row, steps)
-            return samples, executor.run_ahead(row, batches, steps, update)
-
-        samples, scores = zip(*ctx.threads.map(of_a_node, range(len(ctx.nodes))), strict=True)
-        seconds = (time.perf_counter() - began) / len(steps)
-        for counts, each in zip(zip(*samples, strict=True), zip(*scores, strict=True), strict=True):
-            self.taken.append(TakenStep(sum(counts), score_of(each), seconds))
+        return stretch.run(batches, steps, update)

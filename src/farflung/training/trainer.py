@@ -61,7 +61,8 @@ class Trainer:
         self.replica = assembly.make_replica(job, world, membership, self.data, exits)
         self.refresh = assembly.make_refresh(job, self.replica, self.data)
         self.consensus = self.replica.new_consensus(borrow=True, refresh=self.refresh)
-        self.engine = assembly.make_engine(job, self.replica, self.data)  # It changes the modules, so it comes last.
+        # It changes the modules, so it comes last.
+        self.engine = assembly.make_engine(job, self.replica, self.data, observer)
         self.replica.start(self, self.length.max_steps)
         self._triggers = Triggers(self.options, self.length.steps_per_epoch, world, self.interrupts)
         ends_here = functools.partial(_ends_here, self._triggers, self.replica)
@@ -289,7 +290,7 @@ class Trainer:
         if node in with_rows:
             return tree | self.engine.export_row(with_rows.index(node))
         # The first node's tree has the engine's choices even while no client of this process is sampled.
-        return tree | {"engine": vars(self.engine.choices)} if node == self.replica.ids[0] else tree
+        return tree | {"engine": self.engine.choices.stored()} if node == self.replica.ids[0] else tree
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         shared = state[SHARED]

@@ -1,4 +1,7 @@
-"""The Python state that a forward pass can reach: what it was, whether it has changed, and the way back."""
+"""The Python state that a forward pass can reach, so that a trial pass can be undone and a callback's change noticed.
+
+No such walk finds all that Python can change, so it proves nothing, and no fast path rests on it.
+"""
 
 import collections
 import copy
@@ -9,7 +12,7 @@ import random
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,23 +38,18 @@ class Snapshot:
     """Follows attributes, containers, closures and globals from some roots. It does not enter libraries' objects.
 
     A node's copy of the model shares its functions and classes with the other copies. So a snapshot of a module ends
-    at those and lists them as `shared`, and one that is made with `enter_code` goes on from there. It can
-    `skip` the ids of the module's `own` objects, to which a lambda may lead back.
+    at those, unless it is told to `enter_code`.
     """
 
-    def __init__(
-        self, roots: Iterable[tuple[str, object]], enter_code: bool = False, skip: Collection[int] = ()
-    ) -> None:
-        self.shared: list[tuple[str, object]] = []
+    def __init__(self, roots: Iterable[tuple[str, object]], enter_code: bool = False) -> None:
         self._enter_code, self._records = enter_code, list[_Record]()
         waiting, seen = collections.deque((name, root, 0) for name, root in roots), dict[int, object]()
         while waiting:
             name, value, depth = waiting.popleft()
-            if not (isinstance(value, _ATOMS) or id(value) in seen or id(value) in skip or depth > _DEEPEST):
+            if not (isinstance(value, _ATOMS) or id(value) in seen or depth > _DEEPEST):
                 seen[id(value)] = value
                 deeper = depth + (not isinstance(value, nn.Module))
                 waiting.extend((*entry, deeper) for entry in self._visit(name, value))
-        self.own = seen.keys() - {id(value) for _, value in self.shared}
 
     def changed(self) -> list[str]:
         return [record.name for record in self._records if record.changed()]
@@ -82,7 +80,6 @@ class Snapshot:
         elif isinstance(value, types.FunctionType | type):
             if self._enter_code:
                 return self._visit_class(value) if isinstance(value, type) else self._visit_function(value)
-            self.shared.append((name, value))
         elif isinstance(value, Optimizer):
             return [(f"the optimizer in {name}", value.param_groups)]
         elif isinstance(value, LRScheduler):
@@ -176,11 +173,6 @@ class Snapshot:
                 return value.shape != before.shape or not torch.isclose(value, before, 0, 0, equal_nan=True).all()
 
             self._records.append(_Record(name, changed, lambda: setattr(value, "data", before.clone())))
-
-
-def beside_buffers(module: nn.Module) -> Snapshot:
-    """Of a module's state but for the values of its buffers, which every executor knows how to keep."""
-    return Snapshot([("", module)], skip={*map(id, module.buffers())})
 
 
 def _differ(now: object, before: object) -> bool:
