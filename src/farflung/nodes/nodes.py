@@ -60,7 +60,6 @@ class Nodes:
         self.layout = FlatLayout(model, names)
         start = self.layout.flatten(list(self.layout.parameters_of(model).values())).to(self.layout.row_dtype)
         size = self.layout.size
-        self.compiled = compiled
         aligned = compiled and not start.is_cpu
         self.params = start.new_empty(1 if identical else len(ids), size + aligned * (-size % _ALIGNMENT))
         self.params = self.params[:, :size] if aligned else self.params

@@ -16,7 +16,6 @@ from farflung._util.randomness import seeded_globals
 from farflung._util.threads import Threads, numbers_at_once
 from farflung._util.xla import is_xla
 from farflung.errors import BadInputError
-from farflung.nodes.compiled_steps import is_compilable, step_compiled
 from farflung.nodes.modules import parameter_like
 from farflung.nodes.nodes import Nodes
 from farflung.nodes.optimizer_state import export_state, import_state, widened
@@ -66,7 +65,7 @@ class NodeOptimizers:
                 self._members[optimizer] = _extend(optimizer, self._tensors[rows])
             self._of_row += [optimizer] * (rows.stop - rows.start)
         self._optimizers = list(dict.fromkeys(self._of_row))
-        self.can_step_alone = shareable and isinstance(first, Unshielded) and not nodes.compiled
+        self.can_step_alone = shareable and isinstance(first, Unshielded)
         rates = _rates_of(first)
         # A scheduler may start a group at 0. A callback's factor must still be able to raise it.
         self.base_rates = [rate or 1.0 for rate in rates]
@@ -189,9 +188,6 @@ class NodeOptimizers:
             optimizers = list(dict.fromkeys(self._of_row[row] for row in rows))
             if self.can_step_alone:
                 optimizers = [self._part_of(each, [r for r in rows if self._of_row[r] is each]) for each in optimizers]
-        elif self._nodes.compiled and self.is_shared and all(map(is_compilable, optimizers)):
-            step_compiled(self._of_row, self._threads)
-            return
         step = (lambda optimizer: optimizer.step()) if self.is_shared else _step_keeping_its_rates
         with self._apart():
             (Threads() if self._may_draw else self._threads).map(step, optimizers)
