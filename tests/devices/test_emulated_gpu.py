@@ -12,7 +12,6 @@ from torch import nn
 
 import farflung
 from farflung.models.gpt import GPT
-from farflung.nodes.nodes import Nodes
 
 
 def emulated(scenario):
@@ -150,11 +149,3 @@ def test_validation_seeds_the_gpu():
         return {row["val_loss"] for row in result.metrics if "val_loss" in row}
 
     assert len(emulated(scenario)) == 1
-
-
-def test_rows_for_a_compiled_kernel_are_aligned_alike():
-    def scenario(gpus):
-        nodes = Nodes(nn.Linear(2, 3).to("cuda"), range(3), identical=False, compiled=True)
-        return [len({each.data_ptr() % 128 for each in same}) for same in zip(*nodes.parameters, strict=True)]
-
-    assert emulated(scenario) == [1, 1]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from children import in_child, on_ranks
 from emulated_gpu import Gpus
-from helpers import assert_same, cross_entropy, perceptron, points, seeded, train
+from helpers import Scaled, assert_same, cross_entropy, misaligned, perceptron, points, seeded, train
 from torch import nn
 
 import farflung
@@ -95,6 +95,48 @@ def test_nodes_are_batched_with_attention_buffers_and_autocast(on_gpu):
                 assert_same(found, expected, tolerance)
 
     on_gpu(scenario)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+@pytest.mark.parametrize("model", [perceptron, Scaled])
+def test_weights_start_on_16_bytes_on_every_node_and_in_evaluation(on_gpu, model, dtype):
+    def scenario():
+        seen = set()
+
+        def loss(model, batch):
+            seen.add((model.training, *misaligned(model)))
+            return cross_entropy(model, batch)
+
+        for strategy in ("ddp", farflung.DiLoCo(h=2)):
+            weights_on("cuda", model, points(64), strategy=strategy, dtype=dtype, loss=loss, engine="loop")
+        return seen
+
+    assert on_gpu(scenario) == {(True,), (False,)}
+
+
+@pytest.mark.slow
+def test_every_strategy_trains_weights_that_were_copied_to_align_them(on_gpu):
+    def trained(device):
+        return [weights_on(device, Scaled, points(64), strategy=each)[0] for each in EVERY_STRATEGY]
+
+    assert_same(on_gpu(lambda: trained("cuda")), trained("cpu"), 1e-8)
+
+
+def test_wrap_aligns_the_weights_on_a_gpu_that_need_not_be_the_current_one(on_gpu):
+    def trained(device):
+        model = Scaled().to(device)
+        optimizer = farflung.wrap(model, torch.optim.AdamW(model.parameters(), 0.01), farflung.DiLoCo(h=2))
+        batch = [each.to(device) for each in points(8).tensors]
+        for _ in range(5):
+            optimizer.zero_grad()
+            cross_entropy(model, batch).backward()
+            optimizer.step()
+        assert not misaligned(model)
+        assert {each.device for each in model.parameters()} == {device}
+        return model.cpu().state_dict()
+
+    found = on_gpu(lambda: trained(torch.device("cuda", torch.cuda.device_count() - 1)))
+    assert_same(found, trained(torch.device("cpu")), 1e-8)
 
 
 def test_a_padding_row_stays_put_in_a_batch_of_nodes(on_gpu):

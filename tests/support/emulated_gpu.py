@@ -168,21 +168,29 @@ class Gpus:
                 data if isinstance(data, Tensor) else self.tag(of_the_host(data, dtype=dtype), HOST), device, dtype
             )
 
+        exported = {}
+
+        def to_dlpack(tensor, real=torch.utils.dlpack.to_dlpack):
+            capsule = real(tensor)
+            exported[id(capsule)] = home_of(tensor)
+            return capsule
+
+        def from_dlpack(capsule, real=torch.from_dlpack):
+            return self.tag(real(capsule), exported.pop(id(capsule)))
+
         for name in FACTORIES.split():
             setattr(torch, name, self._factory(getattr(torch, name), like=False))
             for owner, kin in ((torch, f"{name}_like"), (Tensor, f"new_{name}")):
                 if hasattr(owner, kin):
                     setattr(owner, kin, self._factory(getattr(owner, kin), like=True))
         torch.as_tensor = as_tensor
-        torch.from_dlpack = lambda tensor, real=torch.from_dlpack: self.tag(real(tensor), home_of(tensor))
+        torch.utils.dlpack.to_dlpack, torch.from_dlpack = to_dlpack, from_dlpack
         Tensor.to, Tensor.tolist, Tensor.numpy, Tensor.__deepcopy__ = to, tolist, numpy, deepcopy
         Tensor.cpu, Tensor.cuda = (lambda tensor: to(tensor, "cpu")), (lambda tensor: to(tensor, "cuda"))
         Tensor.is_cuda = property(lambda tensor: is_gpu(home_of(tensor)))
         Tensor.is_cpu = property(lambda tensor: PLAIN.is_cpu.__get__(tensor) and not tensor.is_cuda)
         Tensor.device = property(lambda tensor: home_of(tensor) if tensor.is_cuda else PLAIN.device.__get__(tensor))
         Tensor.pin_memory, Tensor.record_stream = Tensor.clone, lambda tensor, stream: None
-        Tensor.__dlpack_device__ = lambda tensor: (1, 0)
-        Tensor.__dlpack__ = lambda tensor, **options: torch.utils.dlpack.to_dlpack(tensor)
 
     def _hide_from_dynamo(self, real):
         """Dynamo would read the patches as the user's code. It captures for the CPU, and its graph is then moved."""

@@ -23,6 +23,24 @@ def perceptron():
     return seeded(lambda: nn.Sequential(nn.Linear(FEATURES, 8), nn.Tanh(), nn.Linear(8, CLASSES)))
 
 
+class Scaled(nn.Module):
+    """A perceptron behind a scalar, which shifts every later tensor in a row."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+        self.body = perceptron()
+        self.to(self.body[0].weight.dtype)
+
+    def forward(self, inputs):
+        return self.scale * self.body(inputs)
+
+
+def misaligned(model):
+    """The names of the parameters that do not start on 16 bytes."""
+    return [name for name, each in model.named_parameters() if each.data_ptr() % 16]
+
+
 def points(count, seed=0, shape=(FEATURES,)):
     inputs = torch.randn(count, *shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
     return TensorDataset(inputs, inputs.flatten(1)[:, :CLASSES].argmax(1))

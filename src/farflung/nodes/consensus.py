@@ -15,6 +15,7 @@ from farflung._util.trees import map_tensors
 from farflung.comm.comm import Comm
 from farflung.comm.ledger import Purpose
 from farflung.comm.transport import LocalTransport
+from farflung.nodes.alignment import is_aligned, needs_alignment
 from farflung.nodes.buffers import combined, fit_spectral_norms
 from farflung.nodes.modules import has_extra_state, replicate, tensors_of
 from farflung.nodes.nodes import Nodes
@@ -199,7 +200,8 @@ class Consensus:
         return directions
 
     def _show_weights(self) -> None:
-        """A parameter of the rows' type views them, and a narrower one gets a copy."""
+        """A parameter of the rows' type views them. A narrower one gets a copy, as does one that a GPU cannot read."""
         layout = self._nodes.layout
         for parameter, view in zip(layout.parameters_of(self.model).values(), layout.views(self._weights), strict=True):
-            parameter.data = view.to(parameter.dtype)
+            is_misaligned = needs_alignment(view) and not is_aligned(view)
+            parameter.data = view.to(parameter.dtype, copy=is_misaligned)

@@ -13,11 +13,10 @@ from farflung._util._compat import copy_each_
 from farflung._util.readback import Readback
 from farflung._util.scratch import release_pages
 from farflung.errors import RunFailedError
+from farflung.nodes.alignment import aligned_copy, is_aligned, needs_alignment, with_own_storage
 from farflung.nodes.layout import FlatLayout
 from farflung.nodes.modules import frozen, has_extra_state, replicate
 from farflung.nodes.placement import Placement
-
-_ALIGNMENT = 64  # In numbers, which is at least 128 bytes.
 
 
 class Nodes:
@@ -25,6 +24,7 @@ class Nodes:
 
     Attributes:
         params: [K, D], or [1, D] when `identical` says that all nodes keep the same weights.
+            Each row starts on 16 bytes, so there may be gaps between the rows.
         grads: [K, D]. A missing gradient is zero here and false in `has_grad` [K, tensors].
         losses, counts: [K], each node's mean loss in this step and the number of labels behind it.
         accuracies: [K], on those labels, or NaN where the loss does not tell.
@@ -33,8 +33,9 @@ class Nodes:
         idle: the rows whose steps count for nothing, as if they had no labels.
         readback: brings such values to the host, in time for the next step that is logged.
         stacked: each tensor as the modules view it, with a leading axis like that of `params`.
-        narrow: by index, the tensors whose type is narrower than the rows': their part of `params`, in which
-            updates add up, and the rounded copy of it that the modules view.
+        narrow: by index, the tensors that the modules cannot view in the rows: their part of `params`, in which
+            updates add up, and the copy of it that the modules view. Their type is narrower than the rows', or they
+            must start on 16 bytes and their place in a row does not.
     """
 
     def __init__(
@@ -45,12 +46,8 @@ class Nodes:
         adopt: bool = False,
         placement: Placement | None = None,
         names: Collection[str] = (),
-        compiled: bool = False,
     ) -> None:
-        """With `adopt`, `model` itself becomes the only node's module. `names` is for the layout.
-
-        If the run is `compiled` for a GPU, gaps between the rows give them the one alignment that a kernel assumes.
-        """
+        """With `adopt`, `model` itself becomes the only node's module. `names` is for the layout."""
         self.readback = Readback()
         self.placement = placement or Placement(model, names)
         self.ids: Sequence[int] = ids
@@ -58,13 +55,9 @@ class Nodes:
         self.idle: Sequence[int] = ()
         self.due: Mapping[int, int] | None = None
         self.layout = FlatLayout(model, names)
-        start = self.layout.flatten(list(self.layout.parameters_of(model).values())).to(self.layout.row_dtype)
-        size = self.layout.size
-        aligned = compiled and not start.is_cpu
-        self.params = start.new_empty(1 if identical else len(ids), size + aligned * (-size % _ALIGNMENT))
-        self.params = self.params[:, :size] if aligned else self.params
-        self.params.copy_(start)
-        self.grads = start.new_zeros(len(ids), size)
+        start = self.layout.flatten(list(self.layout.parameters_of(model).values()))
+        self.params = aligned_copy(start.expand(1 if identical else len(ids), -1), self.layout.row_dtype)
+        self.grads = self.params.new_zeros(len(ids), self.layout.size)
         self.has_grad = np.ones((len(ids), len(self.layout.names)), dtype=bool)
         self._rows = self.params, self.grads, self.has_grad
         self._clear_scores()
@@ -75,14 +68,17 @@ class Nodes:
         self.parameters = [list(self.layout.parameters_of(module).values()) for module in self.modules]
         self._grad_views = [self.layout.views(row) for row in self.grads]
         wide = self.layout.views(self.params)
-        own = [_as_type(view, dtype, aligned) for view, dtype in zip(wide, self.layout.dtypes, strict=True)]
+        # Without storage objects of their own, `save_model` would take the user's weights for tied ones.
+        own_storage = adopt and start.device.type in ("cpu", "cuda")
+        # Such a tensor has the `storage_offset` 0, from which the compiler concludes that it is aligned.
+        aligned = own_storage or needs_alignment(start)
+        own = [_for_modules(view, dtype, aligned) for view, dtype in zip(wide, self.layout.dtypes, strict=True)]
         self.stacked = own
         self.narrow = {index: (view, own[index]) for index, view in enumerate(wide) if own[index] is not view}
         for row, parameters in enumerate(self.parameters):
             for parameter, stacked in zip(parameters, own, strict=True):
                 view = stacked[0 if identical else row]
-                # A storage object of its own, or `save_model` would take the user's weights for tied ones.
-                parameter.data = torch.from_dlpack(view) if adopt and view.device.type in ("cpu", "cuda") else view
+                parameter.data = with_own_storage(view) if own_storage else view
 
     def _clear_scores(self) -> None:
         self.losses = self.grads.new_zeros(len(self), dtype=torch.float32 if self.grads.is_mps else torch.float64)
@@ -153,8 +149,11 @@ class Nodes:
         All other entries keep the digits that rounding has cut off.
         """
         for wide, rounded in self.narrow.values():
-            is_unchanged = wide.to(rounded.dtype) == rounded
-            wide.copy_(torch.where(is_unchanged, wide, rounded))
+            if wide.dtype == rounded.dtype:
+                wide.copy_(rounded)
+            else:
+                is_unchanged = wide.to(rounded.dtype) == rounded
+                wide.copy_(torch.where(is_unchanged, wide, rounded))
 
     def round_narrow(self, rows: int | slice = slice(None)) -> None:
         """Shows the modules what has changed in `params`."""
@@ -173,7 +172,8 @@ class Nodes:
         finally:
             self.round_narrow()
             for _, parameter, rounded, _ in narrow:
-                parameter.grad = None
+                if parameter.dtype != rounded.dtype:
+                    parameter.grad = None
                 parameter.data = rounded
 
     def require_finite(self, step: int) -> None:
@@ -240,15 +240,13 @@ class Nodes:
                 release_pages()
 
 
-def _as_type(stacked: Tensor, dtype: torch.dtype, aligned: bool) -> Tensor:
-    if stacked.dtype == dtype or not aligned:
+def _for_modules(stacked: Tensor, dtype: torch.dtype, aligned: bool) -> Tensor:
+    """Gives a view [K, ...] of the rows itself, or a copy if it lacks that type or has yet to be `aligned`."""
+    if not aligned:
         return stacked.to(dtype)
-    size = stacked[0].numel()
-    return (
-        stacked.new_empty(len(stacked), size + -size % _ALIGNMENT, dtype=dtype)[:, :size]
-        .view_as(stacked)
-        .copy_(stacked)
-    )
+    if stacked.dtype == dtype and is_aligned(stacked):
+        return stacked
+    return aligned_copy(stacked, dtype)
 
 
 def _leave_in_the_row() -> None:

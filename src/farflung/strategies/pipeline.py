@@ -78,6 +78,7 @@ class Pipeline:
         stage.shared = types.SimpleNamespace()
         stage.per_node = types.SimpleNamespace()
         stage.start(self.ctx)
+        self.ctx.nodes.round_narrow()  # The stage may have changed the weights.
 
     def export_shared(self) -> dict[str, Any]:
         """What is the same on all nodes. The tensors are live, not copies."""

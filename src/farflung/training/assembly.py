@@ -69,7 +69,7 @@ def make_replica(job: Job, world: World, membership: Membership, data: RunData, 
     comm.ledger.record("startup", (job.num_nodes - 1) * startup_bytes)
 
     model = placement.part_of(job.model, world.device)
-    nodes = Nodes(model, rows, job.strategy.identical, placement=placement, compiled=options.compile)
+    nodes = Nodes(model, rows, job.strategy.identical, placement=placement)
     del model  # On a GPU, that frees its copy before the stages take theirs.
 
     make_optimizer = job.optimizer.for_names(nodes.layout.names) if job.optimizer else None

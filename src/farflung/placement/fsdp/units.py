@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 
+from farflung.nodes.alignment import with_own_storage
 from farflung.placement.fsdp.wrapped import local, set_local
 from farflung.placement.spatial.devices import Devices
 
@@ -108,7 +109,7 @@ class Unit:
                 self.shards[name] = torch.cat([chunk, chunk.new_zeros(padding)])
                 self._copies.append(self.shards[name])
             else:  # A storage object of its own, or FSDP2 would take another node's row for the one that it has.
-                self.shards[name] = torch.from_dlpack(chunk)
+                self.shards[name] = with_own_storage(chunk)
             set_local(weight, self.shards[name])
         self.holder.load_state_dict({}, strict=False)  # After any load, FSDP2 looks up its shards' storage again.
 
