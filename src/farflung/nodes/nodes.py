@@ -71,7 +71,7 @@ class Nodes:
         # Without storage objects of their own, `save_model` would take the user's weights for tied ones.
         own_storage = adopt and start.device.type in ("cpu", "cuda")
         # Such a tensor has the `storage_offset` 0, from which the compiler concludes that it is aligned.
-        aligned = own_storage or needs_alignment(start)
+        aligned = (own_storage or needs_alignment(start)) and not self.placement.gathers_weights
         own = [_for_modules(view, dtype, aligned) for view, dtype in zip(wide, self.layout.dtypes, strict=True)]
         self.stacked = own
         self.narrow = {index: (view, own[index]) for index, view in enumerate(wide) if own[index] is not view}

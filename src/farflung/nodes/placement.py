@@ -24,11 +24,13 @@ class Placement:
         parts: who holds what, where checkpoints must be joined from the devices' parts.
         inside: joins the devices of this node. The one of rank 0 leads, and writes the node's files.
         shares_batches: each device reads only its share of a batch.
+        gathers_weights: the model computes with gathered copies of the weights, and never with the rows.
     """
 
     whole_model: nn.Module | None = None
     parts: Parts | None = None
     shares_batches = False
+    gathers_weights = False
 
     def __init__(self, model: nn.Module, names: Collection[str] = ()) -> None:
         self.whole_layout = FlatLayout(model, names)

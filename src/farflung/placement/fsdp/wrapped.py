@@ -226,6 +226,8 @@ class OwnedTensors(LocalShards):
 class FullySharded(Placement):
     """Each rank saves its own state, so there are no `parts` to join."""
 
+    gathers_weights = True
+
     def __init__(self, shards: LocalShards, names: Collection[str], inside: Transport) -> None:
         model = shards.model
         super().__init__(model, names)
