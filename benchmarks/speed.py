@@ -1,15 +1,17 @@
-"""farflung beside pfl, stock DistributedDataParallel, a plain loop and the floor, and its time to start.
+"""farflung beside pfl, stock DistributedDataParallel and a plain loop, and its time to start.
 
-    python benchmarks/speed.py [--models cnn mlp gpt resnet20] [--repeats 5] [--without "stock DDP"]
+    python benchmarks/speed.py [--models cnn user-cnn] [--contenders farflung pfl] [--without "stock DDP"] [--repeats 5]
     python benchmarks/speed.py --gpu
 
 FedAvg with H = 20 and AdamW, from memory and without evaluation: in float32 on the CPU, or under bf16 autocast on a
 GPU. Each contender runs in fresh processes. They take turns, and each ratio compares times from one turn. Memory is the
 peak of the resident memory of all of a contender's processes together. pfl gets an environment of its own in build/.
+
+The models named user-... come with a user's own class, loss and dataset. --gpu downloads nothing, trains its gpt on
+random tokens, and needs only torch, transformers, pydantic and what those bring. Without psutil it leaves memory out.
 """
 
 import argparse
-import contextlib
 import json
 import math
 import os
@@ -18,39 +20,52 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
 import text_workload
 import torch
+from contenders import users
 from contenders.workload import H
 
-from farflung.data.images.published import fashion_mnist_sample
-from farflung.models.catalog import MODELS
+try:
+    import psutil
+except ImportError:
+    psutil = None
 
 HERE = Path(__file__).parent
-EVERYONE = ["farflung", "pfl", "plain loop", "floor", "stock DDP"]
-VARIANTS = ["farflung, compiled", "farflung, Muon"]
+# What farflung imports and a bare machine lacks. It comes last, so that an installed package wins.
+sys.path.append(str(HERE.resolve() / "stand_ins"))
+
 PAIR = ["farflung", "plain loop"]
+USUAL = ["farflung", "farflung, compiled", "pfl", "plain loop"]
+CHOICES = [*USUAL, "farflung, Muon", "stock DDP", "start-up"]
 
 
 class Case(NamedTuple):
+    """`model` has the arguments of `build`, which is the built-in model of the case's name unless it is given."""
+
     nodes: int
     batch: int
     steps: int
     contenders: list[str]
     model: dict[str, Any]
+    build: Callable[..., torch.nn.Module] | None = None
+    loss: Callable[..., torch.Tensor] | None = None
 
 
 IMAGES = {"input_shape": (1, 28, 28), "num_classes": 10}
 SMALL_GPT = {**text_workload.MODEL, "context_length": text_workload.CONTEXT}
 GPT_124M = {"vocab_size": 50257, "context_length": 1024, "width": 768, "depth": 12, "heads": 12}
 ON_A_CPU = {
-    "cnn": Case(16, 32, 200, EVERYONE, IMAGES),
-    "mlp": Case(16, 32, 1000, EVERYONE, IMAGES),
-    "gpt": Case(8, text_workload.BATCH, 200, [*EVERYONE[:3], *VARIANTS], SMALL_GPT),
+    "cnn": Case(16, 32, 200, [*USUAL, "stock DDP"], IMAGES),
+    "mlp": Case(16, 32, 1000, [*USUAL, "stock DDP"], IMAGES),
+    "gpt": Case(8, text_workload.BATCH, 200, [*USUAL, "farflung, Muon"], SMALL_GPT),
     "resnet20": Case(8, 32, 20, PAIR, IMAGES),
+    "user-cnn": Case(16, 32, 200, USUAL, {}, users.ConvNet, users.classification_loss),
+    "user-mlp": Case(16, 32, 1000, USUAL, {}, users.Perceptron, users.classification_loss),
+    "user-llama": Case(8, text_workload.BATCH, 200, USUAL, SMALL_GPT, users.llama, users.next_token_loss),
 }
 ON_A_GPU = {
     "cnn": Case(64, 32, 200, PAIR, IMAGES),
@@ -68,15 +83,38 @@ def pfl_environment() -> str:
     return str(python)
 
 
+def has_real_text(device: str) -> bool:
+    return device == "cpu" and text_workload.SOURCES.is_dir()
+
+
 def write_workload(name: str, case: Case, device: str, path: Path) -> None:
+    # These may need the stand-ins.
+    from farflung.data.images.published import fashion_mnist_sample
+    from farflung.models.catalog import MODELS
+
     shape, text = (case.nodes, H, case.batch), None
-    if name == "gpt":
-        text, context = text_workload.write_text(path.with_name("text.txt")), case.model["context_length"]
+    if context := case.model.get("context_length"):
+        write = text_workload.write_text if has_real_text(device) else text_workload.write_random_text
+        text = write(path.with_name("text.txt"))
         inputs = labels = torch.tensor([*text.read_bytes()[: math.prod(shape) * context]]).view(*shape, context)
     else:
         train = fashion_mnist_sample().train
         inputs, labels = (part.unflatten(0, shape) for part in train.take(torch.arange(math.prod(shape)) % len(train)))
-    torch.save((MODELS.entries[name](**case.model), inputs, labels, case.steps, text and str(text), device), path)
+    if device != "cpu":
+        text = None  # Reading a text file needs pyarrow, which a bare machine lacks.
+    build = case.build or MODELS.entries[name]
+    torch.save((build(**case.model), inputs, labels, case.steps, text and str(text), device, case.loss), path)
+
+
+def resident_memory(pid: int) -> int:
+    """Gives the bytes that a process and its children hold, or 0 where that cannot be told."""
+    if psutil is None:
+        return 0
+    try:
+        process = psutil.Process(pid)
+        return sum(each.memory_info().rss for each in [process, *process.children()])
+    except psutil.Error:
+        return 0
 
 
 def run(contender: str, nodes: int, workload: Path, pfl_python: str) -> tuple[float, int]:
@@ -96,13 +134,12 @@ def run(contender: str, nodes: int, workload: Path, pfl_python: str) -> tuple[fl
         ]
         environment["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryFile("w+") as output:
-        process = psutil.Popen(
+        process = subprocess.Popen(
             [*command, *script, workload], cwd=HERE / "contenders", env=environment, stdout=output, stderr=output
         )
         peak = 0
         while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
+            peak = max(peak, resident_memory(process.pid))
             time.sleep(0.25)
         output.seek(0)
         lines = output.read().splitlines()
@@ -134,21 +171,31 @@ def start_up(repeats: int, scratch: Path) -> None:
     )
 
 
+def is_chosen(name: str, arguments: argparse.Namespace) -> bool:
+    return name in arguments.contenders and name not in arguments.without
+
+
 def measure(model: str, case: Case, device: str, arguments: argparse.Namespace, scratch: Path) -> None:
+    results = {name: [] for name in case.contenders if is_chosen(name, arguments)}
+    if not results:
+        return
+    case = case._replace(steps=arguments.steps or case.steps)
     write_workload(model, case, device, workload := scratch / "workload.pt")
-    results = {name: [] for name in case.contenders if name not in arguments.without}
     pfl_python = (arguments.pfl_python or pfl_environment()) if "pfl" in results else ""
     for _ in range(arguments.repeats):
         for name, turns in results.items():
             turns.append(run(name, case.nodes, workload, pfl_python))
 
     def ratios(name: str, other: str) -> str:
-        pairs = zip(results[name], results.get(other, ()), strict=False)
-        return spread([ours[0] / theirs[0] for ours, theirs in pairs], ".2f") if other in results else ""
+        if name not in results or other not in results:
+            return ""
+        pairs = zip(results[name], results[other], strict=True)
+        return spread([ours[0] / theirs[0] for ours, theirs in pairs], ".2f")
 
     for name, turns in results.items():
         times, memory = spread([1000 * turn[0] for turn in turns], ".1f"), max(turn[1] for turn in turns) / 1e9
-        cells = model, name, times, ratios("farflung", name), ratios(name, "pfl"), f"{memory:.2f} GB"
+        held = f"{memory:.2f} GB" if psutil else "needs psutil"
+        cells = model, name, times, ratios("farflung", name), ratios(name, "pfl"), held
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -158,8 +205,12 @@ def main() -> None:
     parser.add_argument("--gpu", action="store_true", help="cnn, resnet20 and a gpt of 124M, against the plain loop")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--pfl-python", help="an interpreter that has pfl and the same torch")
-    parser.add_argument("--without", nargs="+", default=[], choices=[*EVERYONE[1:], *VARIANTS, "start-up"])
+    parser.add_argument("--steps", type=int, help=f"a multiple of {H}, in place of each model's own number")
+    parser.add_argument("--contenders", nargs="+", default=CHOICES, choices=CHOICES, help="only these")
+    parser.add_argument("--without", nargs="+", default=[], choices=CHOICES, help="all but these")
     arguments = parser.parse_args()
+    if arguments.steps is not None and (arguments.steps < H or arguments.steps % H):
+        parser.error(f"--steps must be a positive multiple of {H}, since pfl takes whole rounds")
     cases, device = (ON_A_GPU, "cuda") if arguments.gpu else (ON_A_CPU, "cpu")
     if arguments.gpu and not torch.cuda.is_available():
         parser.error("--gpu needs a CUDA device, and torch sees none")
@@ -168,12 +219,14 @@ def main() -> None:
     if not arguments.gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     print(torch.cuda.get_device_name() if arguments.gpu else torch.cpu.get_capabilities()["cpu_name"], end="\n\n")
+    if not has_real_text(device):
+        print("Language models train on seeded random tokens, and not on Debian's python3.11-doc.", end="\n\n")
     print("| model | contender | ms per step | farflung's time, of its | its time, of pfl's | memory |")
     print("|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         for model in arguments.models or cases:
             measure(model, cases[model], device, arguments, Path(scratch))
-        if not (arguments.gpu or "start-up" in arguments.without):
+        if not arguments.gpu and is_chosen("start-up", arguments):
             start_up(arguments.repeats, Path(scratch))
 
 

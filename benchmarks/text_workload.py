@@ -1,6 +1,7 @@
 """The text that the benchmarks train on: Python's documentation, by the Python Software Foundation."""
 
 import random
+import string
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,13 @@ def documents() -> list[Path]:
 def write_text(path: Path) -> Path:
     if not path.exists():
         path.write_bytes(b"\n".join(document.read_bytes() for document in documents()))
+    return path
+
+
+def write_random_text(path: Path) -> Path:
+    """Writes as many seeded random letters as the text has bytes. Each is a token, and they serve only for timing."""
+    if not path.exists():
+        path.write_text("".join(random.Random(0).choices(string.ascii_letters, k=11_000_000)))
     return path
 
 

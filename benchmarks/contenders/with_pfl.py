@@ -18,12 +18,14 @@ from workload import H, load, loss_of, report
 
 
 class WithLoss(torch.nn.Module):
-    def __init__(self, layers, dtype):
+    def __init__(self, given):
         super().__init__()
-        self.layers, self.dtype = layers, dtype
+        self.layers = given.model
+        self.dtype = given.inputs.dtype
+        self.loss_of = functools.partial(loss_of, given)
 
     def loss(self, inputs, labels):
-        return loss_of(self.layers, inputs.to(self.dtype), labels.long())
+        return self.loss_of(self.layers, inputs.to(self.dtype), labels.long())
 
     def metrics(self, inputs, labels, **more):
         return {"nothing": Weighted(0, 1)}
@@ -39,8 +41,9 @@ class Stopwatch(TrainingProcessCallback):
 
 
 def main():
-    layers, inputs, labels, steps, *_ = load()
-    module, stopwatch, nodes = WithLoss(layers, inputs.dtype), Stopwatch(), len(inputs)
+    given = load()
+    inputs, labels, steps = given.inputs, given.labels, given.steps
+    module, stopwatch, nodes = WithLoss(given), Stopwatch(), len(inputs)
     model = PyTorchModel(
         module, functools.partial(torch.optim.AdamW, fused=True), torch.optim.SGD(module.parameters(), lr=1)
     )

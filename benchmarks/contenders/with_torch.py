@@ -6,6 +6,7 @@ import sys
 import time
 
 import torch
+from users import Examples
 from workload import H, load, loss_of, report
 
 UNSTEADY = 2
@@ -24,10 +25,10 @@ def timed(steps, take_step, device="cpu"):
     return (now(device) - began) / steps
 
 
-def train_on(module, optimizer, inputs, labels, step):
+def train_on(given, module, optimizer, inputs, labels, step):
     optimizer.zero_grad()
     with torch.autocast("cuda", torch.bfloat16, enabled=inputs.is_cuda):
-        loss = loss_of(module, inputs[step % H], labels[step % H])
+        loss = loss_of(given, module, inputs[step % H], labels[step % H])
     loss.backward()
     optimizer.step()
 
@@ -37,23 +38,7 @@ def plain_loop(given):
     modules = [copy.deepcopy(given.model).to(given.device) for _ in given.inputs]
     data = zip(modules, given.inputs.to(given.device), given.labels.to(given.device), strict=True)
     nodes = [(module, torch.optim.AdamW(module.parameters()), x, y) for module, x, y in data]
-    return timed(given.steps, lambda step: [train_on(*node, step) for node in nodes], given.device)
-
-
-def floor(given):
-    """Forward and backward only, channels-last and with the allocator tuned, on one core, divided by the cores."""
-    from farflung._util.process import freed_memory_kept
-    from farflung._util.threads import Threads
-    from farflung.engine.convolutions import channels_last
-
-    def take_step(step):
-        for x, y in zip(given.inputs[:, step % H], given.labels[:, step % H], strict=True):
-            given.model.zero_grad()
-            loss_of(given.model, x, y).backward()
-
-    cores = torch.get_num_threads()
-    with Threads(), freed_memory_kept(), channels_last(given.model):
-        return timed(given.steps // cores, take_step) / cores
+    return timed(given.steps, lambda step: [train_on(given, *node, step) for node in nodes], given.device)
 
 
 def stock_ddp(given):
@@ -61,7 +46,8 @@ def stock_ddp(given):
     torch.distributed.init_process_group("gloo")
     module, rank = torch.nn.parallel.DistributedDataParallel(given.model), torch.distributed.get_rank()
     optimizer = torch.optim.AdamW(module.parameters(), fused=True)
-    seconds = timed(H, lambda step: train_on(module, optimizer, given.inputs[rank], given.labels[rank], step))
+    node = module, optimizer, given.inputs[rank], given.labels[rank]
+    seconds = timed(H, lambda step: train_on(given, *node, step))
     torch.distributed.destroy_process_group()
     return seconds
 
@@ -70,11 +56,17 @@ def with_farflung(given, optimizer="adamw", **options):
     import farflung
 
     nodes, _, batch = given.inputs.shape[:3]
-    if given.text:
+    tensors = (each.flatten(0, 2).to(given.device) for each in (given.inputs, given.labels))
+    if given.loss:
+        options["train_data"] = Examples(*tensors)
+        options["loss"] = given.loss
+    elif given.text:
         options["data"] = {"name": given.text, "context_length": given.inputs.shape[-1], "held_out": 0}
-    else:
-        tensors = (each.flatten(0, 2).to(given.device) for each in (given.inputs, given.labels))
+    elif given.inputs.is_floating_point():
         options["train_data"] = torch.utils.data.TensorDataset(*tensors)
+    else:
+        tokens, labels = tensors
+        options["train_data"] = torch.utils.data.StackDataset(input_ids=tokens, labels=labels)
     options |= {"num_nodes": nodes, "batch_size": batch, "max_steps": UNSTEADY + given.steps, "device": given.device}
     options |= {"optimizer": optimizer, "bn_batches": 0}
     options |= {"autocast": "bf16"} if given.device == "cuda" else {}
@@ -89,7 +81,6 @@ CONTENDERS = {
     "farflung, compiled": functools.partial(with_farflung, compile=True),
     "farflung, Muon": functools.partial(with_farflung, optimizer="muon"),
     "plain loop": plain_loop,
-    "floor": floor,
     "stock DDP": stock_ddp,
 }
 
