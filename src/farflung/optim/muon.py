@@ -12,13 +12,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from farflung._util._compat import copy_each_
-from farflung._util.subnormals import without_faded
 from farflung._util.threads import numbers_at_once
 from farflung._util.validation import BelowOne, Count, NonNegative
 from farflung.nodes.modules import trainable
 from farflung.nodes.stock_optimizers import AdamW
+from farflung.optim.newton_schulz import orthogonalized
 
-_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _NUMBERS_PER_BATCH = 2**17
 _CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 _TABLE_NAME = re.compile(r"(^|_)(pos|positions?|positional|emb|embed|embeddings?|wte|wpe|cls|tokens?)(_|$)")
@@ -131,19 +130,6 @@ def _unstack(stacked: Tensor, matrices: list[Any]) -> None:
         return
     for matrix, whole in zip(matrices, stacked, strict=True):
         matrix.copy_(matrix.from_local(whole, matrix.device_mesh).redistribute(placements=matrix.placements))
-
-
-def orthogonalized(matrices: Tensor, steps: int) -> Tensor:
-    """Newton-Schulz for [batch, rows, columns]: X ← aX + (bA + cA²)X with A = XXᵀ, from X of norm 1."""
-    a, b, c = _COEFFICIENTS
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    x = without_faded(x, factors=2)
-    x = x.mT if tall else x
-    for _ in range(steps):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
 
 
 def embedding_tables(model: nn.Module) -> set[Tensor]:
