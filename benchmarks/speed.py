@@ -7,8 +7,8 @@ FedAvg with H = 20 and AdamW, from memory and without evaluation: in float32 on 
 GPU. Each contender runs in fresh processes. They take turns, and each ratio compares times from one turn. Memory is the
 peak of the resident memory of all of a contender's processes together. pfl gets an environment of its own in build/.
 
-The models named user-... come with a user's own class, loss and dataset. --gpu downloads nothing, trains its gpt on
-random tokens, and needs only torch, transformers, pydantic and what those bring. Without psutil it leaves memory out.
+The models named user-... come with a user's own class, loss and dataset. --gpu downloads nothing, and trains its gpt on
+random tokens.
 """
 
 import argparse
@@ -24,20 +24,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 import text_workload
 import torch
 from contenders import users
 from contenders.workload import H
 
-try:
-    import psutil
-except ImportError:
-    psutil = None
+from farflung.data.images.published import fashion_mnist_sample
+from farflung.models.catalog import MODELS
 
 HERE = Path(__file__).parent
-# What farflung imports and a bare machine lacks. It comes last, so that an installed package wins.
-sys.path.append(str(HERE.resolve() / "stand_ins"))
-
 PAIR = ["farflung", "plain loop"]
 USUAL = ["farflung", "farflung, compiled", "pfl", "plain loop"]
 CHOICES = [*USUAL, "farflung, Muon", "stock DDP", "start-up"]
@@ -88,10 +84,6 @@ def has_real_text(device: str) -> bool:
 
 
 def write_workload(name: str, case: Case, device: str, path: Path) -> None:
-    # These may need the stand-ins.
-    from farflung.data.images.published import fashion_mnist_sample
-    from farflung.models.catalog import MODELS
-
     shape, text = (case.nodes, H, case.batch), None
     if context := case.model.get("context_length"):
         write = text_workload.write_text if has_real_text(device) else text_workload.write_random_text
@@ -108,8 +100,6 @@ def write_workload(name: str, case: Case, device: str, path: Path) -> None:
 
 def resident_memory(pid: int) -> int:
     """Gives the bytes that a process and its children hold, or 0 where that cannot be told."""
-    if psutil is None:
-        return 0
     try:
         process = psutil.Process(pid)
         return sum(each.memory_info().rss for each in [process, *process.children()])
@@ -154,21 +144,21 @@ def spread(values: list[float], form: str) -> str:
 
 
 def start_up(repeats: int, scratch: Path) -> None:
-    imports, firsts = [], []
+    """Times whole runs of three steps, since the second step captures the model."""
+    options = f"--model cnn --num-nodes 16 --strategy fedavg --strategy.h {H} --max-steps 3 --progress false"
+    options += " --optimizer adamw --val-split 0 --skip-test"
+    imports, runs = [], []
     for turn in range(repeats):
-        began = time.perf_counter()
-        subprocess.run([sys.executable, "-c", "import torch"], check=True)
-        imports.append(time.perf_counter() - began)
-        options = f"--model cnn --num-nodes 16 --strategy fedavg --strategy.h {H} --max-steps 1 --progress false"
-        options += " --optimizer adamw --val-split 0 --skip-test"
-        subprocess.run(
-            [sys.executable, "-m", "farflung", "train", *options.split(), "--out", scratch / str(turn)], check=True
-        )
-        firsts.append(json.loads((scratch / str(turn) / "summary.json").read_text())["seconds_to_first_step"])
-    ratios = [first / plain for first, plain in zip(firsts, imports, strict=True)]
-    print(
-        f"\nTo the end of the first step: {spread(firsts, '.1f')} s, or {spread(ratios, '.2f')} times importing torch."
-    )
+        imports.append(seconds_of("-c", "import torch"))
+        runs.append(seconds_of("-m", "farflung", "train", *options.split(), "--out", scratch / str(turn)))
+    ratios = [run / plain for run, plain in zip(runs, imports, strict=True)]
+    print(f"\nA run of three steps: {spread(runs, '.1f')} s, or {spread(ratios, '.2f')} times importing torch.")
+
+
+def seconds_of(*arguments: str | Path) -> float:
+    began = time.perf_counter()
+    subprocess.run([sys.executable, *arguments], check=True)
+    return time.perf_counter() - began
 
 
 def is_chosen(name: str, arguments: argparse.Namespace) -> bool:
@@ -194,8 +184,7 @@ def measure(model: str, case: Case, device: str, arguments: argparse.Namespace, 
 
     for name, turns in results.items():
         times, memory = spread([1000 * turn[0] for turn in turns], ".1f"), max(turn[1] for turn in turns) / 1e9
-        held = f"{memory:.2f} GB" if psutil else "needs psutil"
-        cells = model, name, times, ratios("farflung", name), ratios(name, "pfl"), held
+        cells = model, name, times, ratios("farflung", name), ratios(name, "pfl"), f"{memory:.2f} GB"
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -71,8 +71,9 @@ def with_farflung(given, optimizer="adamw", **options):
     options |= {"optimizer": optimizer, "bn_batches": 0}
     options |= {"autocast": "bf16"} if given.device == "cuda" else {}
     result = farflung.train(given.model, strategy=farflung.FedAvg(h=H), progress=False, **options)
-    if fallbacks := result.summary["engine"]["fallbacks"]:
-        raise SystemExit(f"The engine fell back: {fallbacks}")
+    engine = result.summary["engine"]
+    if engine["fallbacks"] or engine["not_captured"]:
+        raise SystemExit(f"The engine fell back: {engine}")
     return result.summary["seconds_per_step"]
 
 

@@ -139,6 +139,32 @@ def test_wrap_aligns_the_weights_on_a_gpu_that_need_not_be_the_current_one(on_gp
     assert_same(found, trained(torch.device("cpu")), 1e-8)
 
 
+class Masked(nn.Module):
+    """Attention with a mask that all nodes share, with one from the batch, and inside torch's own layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(11, 8)
+        self.layer = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, tokens):
+        heads = self.embedding(tokens).unflatten(2, (2, 4)).transpose(1, 2)
+        causal = torch.ones(8, 8, dtype=torch.bool, device=tokens.device).tril()
+        heads = nn.functional.scaled_dot_product_attention(heads, heads, heads, attn_mask=causal)
+        heads = nn.functional.scaled_dot_product_attention(heads, heads, heads, (tokens > 1)[:, None, None])
+        mixed = heads.transpose(1, 2).flatten(2)
+        return self.head(self.layer(mixed, mixed, mixed, key_padding_mask=tokens == 0, need_weights=False)[0].mean(1))
+
+
+def test_attention_with_masks_is_batched(on_gpu):
+    data = [(each["input_ids"], number % 3) for number, each in enumerate(sentences())]
+    run = functools.partial(weights_on, model=lambda: seeded(Masked), data=data, optimizer="sgd")
+    found, engine = on_gpu(lambda: run("cuda"))
+    assert (engine["batched"], engine["fallbacks"]) == (True, [])
+    assert_same(found, run("cpu", engine="loop")[0])
+
+
 def test_a_padding_row_stays_put_in_a_batch_of_nodes(on_gpu):
     def model():
         return seeded(lambda: nn.Sequential(nn.Embedding(11, 4, padding_idx=1), nn.Flatten(), nn.Linear(32, 3)))

@@ -1,9 +1,11 @@
-"""The fast paths prove themselves against the loop, and the guards hold at every step."""
+"""Only proved code takes a fast path, a check compares it with the loop, and the guards hold at every step."""
 
 import itertools
+import threading
 import types
 import warnings
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ from torch import nn
 from torch.nn import functional
 
 import farflung
+from farflung.engine import passes
+from farflung.engine.traced import TracedExecutor
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
@@ -81,58 +85,140 @@ class Centred(nn.Module):
         return functional.cross_entropy(logits, batch[1])
 
 
-DIFFERING = {
-    "a tag": (untagged_decay, "batched", "the loss differs"),
-    "a lost option": (weighted_distances, "batched", "the loss differs"),
-    "a write to a copy": (lambda: (seeded(Masking), None), "channels_last", "the loss differs"),
-    "an outer dict": (features_in_a_dict, "threaded", "share, in kept"),
-    "a global": (counting_in_a_global, "threaded", "share, in CALLS"),
-    "an iterator": (counting_with_an_iterator, "threaded", "share, in calls"),
-    "a loss with a buffer": (lambda: (perceptron(), Centred()), "threaded", "state that all nodes share"),
+def with_own_operator():
+    calls = itertools.count(1)
+
+    @torch.library.custom_op("farflung_tests::counted", mutates_args=())
+    def counted(values: torch.Tensor) -> torch.Tensor:
+        return values / next(calls)
+
+    counted.register_fake(torch.empty_like)
+    return perceptron(), lambda model, batch: cross_entropy(model, [counted(batch[0]), batch[1]])
+
+
+def with_a_function_that_is_not_read():
+    calls = itertools.count(1)
+    unread = torch.compiler.allow_in_graph(lambda values: values / (next(calls) if type(values) is torch.Tensor else 1))
+    return perceptron(), lambda model, batch: unread(cross_entropy(model, batch))
+
+
+def run_both(make, shape=(6,), **options):
+    """Gives the engine's record, once its weights have proved to be the loop's."""
+    runs = []
+    for engine in ("auto", "loop"):
+        model, loss = make()
+        runs.append(train_nodes(model, shards_of(4, shape), loss=loss, engine=engine, optimizer="sgd", **options))
+    assert_same(runs[0][1], runs[1][1])
+    return runs[0][0].summary["engine"]
+
+
+NOT_CAPTURED = {
+    "an outer dict": (features_in_a_dict, "it changes a lasting dict"),
+    "a global": (counting_in_a_global, "it changes CALLS"),
+    "a loss with a buffer": (lambda: (perceptron(), Centred()), "it writes to a tensor that is neither a buffer"),
+    "an operator of the user's": (with_own_operator, "it calls farflung_tests.counted"),
+    "a function that Dynamo does not read": (with_a_function_that_is_not_read, "it calls <lambda>"),
+    "a branch on a value": (
+        lambda: (perceptron(), lambda model, batch: cross_entropy(model, batch) * (2 if batch[0].sum() > 0 else 1)),
+        "Dynamo stopped at test_checks.py:",
+    ),
 }
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
-@pytest.mark.parametrize(("make", "path", "reason"), DIFFERING.values(), ids=DIFFERING)
-def test_a_path_that_differs_is_given_up_with_one_warning_and_a_record(make, path, reason, dtype):
-    def run(engine):
-        model, loss = make()
-        loss = loss.to(getattr(torch, dtype)) if isinstance(loss, nn.Module) else loss
-        shards = shards_of(4, IMAGE if isinstance(model, Masking) else (6,))
-        return train_nodes(model, shards, loss=loss, engine=engine, optimizer="sgd", dtype=dtype)
+@pytest.mark.parametrize(("make", "reason"), NOT_CAPTURED.values(), ids=NOT_CAPTURED)
+def test_code_that_is_no_function_runs_in_the_loop_and_the_run_says_why(make, reason, capfd):
+    with warnings.catch_warnings(action="error"):
+        engine = run_both(make, progress=True)
+    assert reason in engine["not_captured"]
+    assert (engine["traced"], engine["threaded"], engine["fallbacks"]) == (False, False, [])
+    assert "".join(capfd.readouterr()).count("The nodes run one by one") == 1
 
-    with pytest.warns(UserWarning, match=f"the engine gave up .*{reason}") as said:
-        result, fast = run("auto")
+
+def test_code_that_is_not_captured_is_called_once_per_node_in_order_and_on_one_thread():
+    calls = []
+
+    def loss(model, batch):
+        calls.append((float(batch[0][0, 0]), threading.get_ident()))
+        return cross_entropy(model, batch)
+
+    shards = shards_of()
+    train_nodes(perceptron(), shards, loss=loss, memory_check=False)
+    assert calls == [(float(shard[4 * step][0][0]), threading.get_ident()) for step in range(6) for shard in shards]
+
+
+def test_without_dynamo_the_loop_runs():
+    with torch.compiler.set_stance("force_eager"):
+        assert run_both(counting_with_an_iterator)["not_captured"] == "torch.compile is turned off"
+
+
+def test_a_capture_leaves_distributions_validating():
+    train(perceptron(), points(64))
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0, -1)
+
+
+@pytest.mark.parametrize("make", [untagged_decay, weighted_distances])
+def test_code_that_vmap_would_get_wrong_is_traced(make):
+    assert run_both(make)["traced"]
+
+
+def test_a_write_through_a_view_keeps_the_memory_format():
+    engine = run_both(lambda: (seeded(Masking), None), IMAGE)
+    assert (engine["not_captured"], engine["channels_last"]) == (None, False)
+
+
+def test_a_path_that_differs_is_given_up_with_one_warning_and_a_record(monkeypatch):
+    monkeypatch.setattr(passes, "in_channels_last", lambda images: images * 1.1)
+    model = seeded(lambda: nn.Sequential(nn.Conv2d(2, 16, 3), nn.Flatten(), nn.Linear(144, 3)))
+    with pytest.warns(UserWarning, match="At step 2 the engine gave up channels-last, .* the loss differs") as said:
+        engine = run_both(lambda: (model, None), IMAGE)
     assert len(said) == 1
-    assert_same(fast, run("loop")[1], 1e-10 if dtype == "float64" else 1e-6)
-    engine = result.summary["engine"]
-    assert not engine[path]
-    assert any(each["path"] == path and reason in each["reason"] for each in engine["fallbacks"])
+    assert (engine["traced"], engine["channels_last"]) == (True, False)
+    assert [(each["path"], each["step"]) for each in engine["fallbacks"]] == [("channels_last", 2)]
 
 
-def test_a_difference_that_begins_later_is_found_at_the_next_power_of_two_and_survives_a_resume(tmp_path):
-    phase, (model, decaying) = types.SimpleNamespace(late=False), untagged_decay()
+def test_a_value_that_keeps_changing_ends_the_captures_at_the_same_step_after_a_resume(tmp_path):
+    weight = types.SimpleNamespace()
 
-    def run(out, steps):
+    def run(out, first, last):
+        weight.value = 1 / first
         return train(
-            model,
+            perceptron(),
             points(64),
-            loss=lambda model, batch: (decaying if phase.late else cross_entropy)(model, batch),
-            callback=lambda info: setattr(phase, "late", info.step >= 7),
+            loss=lambda model, batch: cross_entropy(model, batch) * weight.value,
+            callback=lambda info: setattr(weight, "value", 1 / (info.step + 1)),
             out=tmp_path / out,
             resume=True,
             strategy=farflung.DiLoCo(h=100),
-            max_steps=steps,
+            max_steps=last,
         )
 
-    with pytest.warns(UserWarning, match="At step 8 the engine gave up batching"):
-        whole = run("whole", 12)
-    phase.late = False
-    run("broken", 5)
-    with pytest.warns(UserWarning, match="At step 8"):
-        run("broken", 9)
-    resumed = run("broken", 12)
+    with pytest.warns(UserWarning, match="At step 10 the engine gave up tracing, .* changed its graph 8 times"):
+        whole = run("whole", 1, 12)
+    run("broken", 1, 5)
+    with pytest.warns(UserWarning, match="At step 10"):
+        resumed = run("broken", 6, 12)
     assert resumed.summary["engine"] == whole.summary["engine"]
+    assert_same(resumed.model.state_dict(), whole.model.state_dict(), 0)
+
+
+class Lazy(nn.Sequential):
+    """Sets itself up in its first call."""
+
+    table = None
+
+    def forward(self, inputs):
+        if self.table is None:
+            self.table = torch.linspace(0, 1, 6, dtype=torch.float64)
+        return super().forward(inputs + self.table)
+
+
+def test_a_module_that_sets_itself_up_is_captured_also_after_a_resume(tmp_path):
+    run = partial(train, Lazy(*perceptron()), points(64), strategy=farflung.DiLoCo(h=2))
+    whole = run()
+    run(max_steps=3, out=tmp_path)
+    resumed = run(out=tmp_path, resume=True)
+    assert resumed.summary["engine"]["traced"]
     assert_same(resumed.model.state_dict(), whole.model.state_dict(), 0)
 
 
@@ -154,14 +240,10 @@ def test_rounding_trips_no_check(options):
 
 
 @pytest.mark.parametrize("error", [MemoryError(), torch.OutOfMemoryError(), RuntimeError("can't allocate memory")])
-def test_running_out_of_memory_on_a_fast_path_is_not_swallowed(error):
-    def loss(model, batch):
-        if not isinstance(model[0].weight, nn.Parameter):  # Only when it is batched.
-            raise error
-        return cross_entropy(model, batch)
-
+def test_running_out_of_memory_on_a_fast_path_is_not_swallowed(error, monkeypatch):
+    monkeypatch.setattr(TracedExecutor, "replay", mock.Mock(side_effect=error))
     with pytest.raises(type(error)):
-        train(perceptron(), points(64), loss=loss)
+        train(perceptron(), points(64))
 
 
 class Late(nn.Sequential):

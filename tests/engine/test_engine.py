@@ -1,7 +1,6 @@
 """The engine's fast paths, against its own loop and against plain modules."""
 
 import copy
-import queue
 import threading
 from functools import partial
 
@@ -24,8 +23,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from farflung import DDP, FedAvg
+from farflung.engine.traced import TracedExecutor
 
-pytestmark = [pytest.mark.usefixtures("two_threads"), pytest.mark.filterwarnings("ignore:At step . the engine gave up")]
+pytestmark = pytest.mark.usefixtures("two_threads")
 
 SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
 IMAGE, GREY, FLAT = (2, 5, 5), (1, 5, 5), (6,)
@@ -59,7 +59,7 @@ class Choosing(Skipping):
 
 
 class Viewing(nn.Module):
-    """Fails in channels-last, after its running statistics have moved."""
+    """Its view would fail in channels-last."""
 
     def __init__(self):
         super().__init__()
@@ -87,16 +87,6 @@ def branching(model, inputs):
 def counting(model, inputs):
     model.calls = getattr(model, "calls", 0) + 1
     return model.first(inputs) / model.calls
-
-
-class CountingViewer(Viewing):
-    """Changes a Python attribute before it fails in channels-last."""
-
-    calls = 0
-
-    def forward(self, images):
-        self.calls += 1
-        return super().forward(images) / self.calls
 
 
 def clamping_gradients(model, inputs):
@@ -134,19 +124,27 @@ def recomputed(model, inputs):
     return checkpoint(lambda inputs: model.first(inputs).tanh(), inputs, use_reentrant=False)
 
 
-class OwnCode(nn.Sequential):
-    """It is not known to be pure."""
+class Halving(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, inputs):
+        return inputs.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / 2
 
 
-KINDS = [(nn.Sequential, "traced"), (OwnCode, "batched")]
+def with_literals(model, inputs):
+    shift = torch.tensor([1.0, 2.0]).repeat(4).add_(1)
+    return model.first(inputs)[:, torch.tensor([7, 6, 5, 4, 3, 2, 1, 0])] + shift
+
+
+TRACED = {"traced": True, "threaded": True, "not_captured": None}
+LOOP = {"traced": False, "batched": False, "threaded": False, "lanes": 1}
 REPEATABLE = {
-    "dense": (lambda: OwnCode(*perceptron()), FLAT, {"batched": True, "lanes": 1}),
-    "dense, of stock layers": (perceptron, FLAT, {"traced": True}),
-    "layer norm": (
-        lambda: OwnCode(nn.Linear(6, 8), nn.LayerNorm(8), nn.Linear(8, 3)),
-        FLAT,
-        {"batched": True, "lanes": 1},
-    ),
+    "dense": (perceptron, FLAT, TRACED),
+    "a function with its own gradient": (partial(Dense, lambda model, x: Halving.apply(model.first(x))), FLAT, TRACED),
+    "literal tensors": (partial(Dense, with_literals), FLAT, TRACED),
     "pooled convolutions": (partial(pooled, nn.MaxPool2d(2)), IMAGE, BOTH),
     "pooled, one channel": (partial(pooled, nn.MaxPool2d(3, 2, 1, ceil_mode=True), 1), GREY, BOTH),
     "average pooling": (partial(pooled, nn.AvgPool2d(2, padding=1, count_include_pad=False)), IMAGE, BOTH),
@@ -154,18 +152,17 @@ REPEATABLE = {
     "reflected padding": (partial(pooled, nn.Conv2d(4, 4, 2, 1, "same", 2, padding_mode="reflect")), IMAGE, BOTH),
     "a frozen convolution": (partial(pooled, nn.Conv2d(4, 4, 1).requires_grad_(False)), IMAGE, BOTH),
     "skips and keywords": (Skipping, IMAGE, BOTH),
-    "control flow on images": (Choosing, IMAGE, {"batched": False, "channels_last": True}),
+    "control flow on images": (Choosing, IMAGE, LOOP),
     "convolution": (convolutional, IMAGE, {"channels_last": True}),
     "one channel": (partial(convolutional, 1), GREY, {"channels_last": True}),
-    "view after a convolution": (Viewing, IMAGE, {"channels_last": False}),
-    "control flow": (partial(Dense, branching), FLAT, {"batched": False}),
-    "state in Python": (partial(Dense, counting), FLAT, {"batched": False}),
-    "state in Python and a view": (CountingViewer, IMAGE, {"channels_last": False}),
-    "state in a dict": (partial(Keeping, remembering), FLAT, {"batched": False}),
-    "a weight in a list": (partial(Keeping, through_the_list), FLAT, {"batched": False}),
-    "a hook on a tensor": (partial(Dense, clamping_gradients), FLAT, {"batched": False}),
-    "a hook on a module": (with_backward_hook, FLAT, {"batched": False}),
-    "checkpointing": (partial(Dense, recomputed), FLAT, {}),
+    "view after a convolution": (Viewing, IMAGE, {"channels_last": True}),
+    "control flow": (partial(Dense, branching), FLAT, LOOP),
+    "state in Python": (partial(Dense, counting), FLAT, LOOP),
+    "state in a dict": (partial(Keeping, remembering), FLAT, LOOP),
+    "a weight in a list": (partial(Keeping, through_the_list), FLAT, TRACED),
+    "a hook on a tensor": (partial(Dense, clamping_gradients), FLAT, {}),
+    "a hook on a module": (with_backward_hook, FLAT, {}),
+    "checkpointing": (partial(Dense, recomputed), FLAT, LOOP),
 }
 
 
@@ -178,7 +175,7 @@ def test_both_engines_equal_plain_modules(build, shape, paths, strategy, h):
     assert_same(slow, expected)
     result, fast = train_nodes(model, shards, strategy=strategy, optimizer=SGD)
     assert_same(fast, expected)
-    assert result.summary["engine"].items() >= {"lanes": 2, **paths}.items()
+    assert result.summary["engine"].items() >= {"fallbacks": [], **paths}.items()
 
 
 def dropping(model, inputs):
@@ -199,22 +196,24 @@ class DropsOnMarkedSteps(nn.Sequential):
 
 
 RANDOM = {
-    "dropout": (partial(Dense, dropping), FLAT, "forward"),
-    "on some steps": (partial(Dense, dropping_on_marked_steps), FLAT, "forward"),
-    "on some steps, with BatchNorm": (lambda: DropsOnMarkedSteps(*convolutional()), IMAGE, "forward"),
-    "checkpointed dropout": (partial(Dense, recomputed_dropout), FLAT, "throughout"),
-    "dropout on feature maps": (lambda: convolutional().insert(3, nn.Dropout()), IMAGE, "forward"),
+    "dropout": (partial(Dense, dropping), FLAT, {"draws": "forward", **TRACED}),
+    "on some steps": (partial(Dense, dropping_on_marked_steps), FLAT, LOOP),
+    "on some steps, with BatchNorm": (lambda: DropsOnMarkedSteps(*convolutional()), IMAGE, LOOP),
+    "checkpointed dropout": (partial(Dense, recomputed_dropout), FLAT, {"draws": "throughout", **LOOP}),
+    "dropout on feature maps": (lambda: convolutional().insert(3, nn.Dropout()), IMAGE, {"channels_last": True}),
 }
 
 
-@pytest.mark.parametrize(("build", "shape", "draws"), RANDOM.values(), ids=RANDOM)
-def test_random_models_get_the_loops_numbers(build, shape, draws):
+@pytest.mark.parametrize("micro_batch_size", [4, 2])
+@pytest.mark.parametrize(("build", "shape", "record"), RANDOM.values(), ids=RANDOM)
+def test_random_models_get_the_loops_numbers(build, shape, record, micro_batch_size):
     model, shards = seeded(build), shards_of(4, shape)
     for node, step in [(1, 3), (2, 3), (3, 5)]:
         shards[node].tensors[0][4 * step] = 1
-    result, fast = train_nodes(model, shards, optimizer=SGD)
-    assert_same(fast, train_nodes(model, shards, optimizer=SGD, engine="loop")[1])
-    assert result.summary["engine"]["draws"] == draws
+    run = partial(train_nodes, model, shards, optimizer=SGD, micro_batch_size=micro_batch_size)
+    result, fast = run()
+    assert_same(fast, run(engine="loop")[1])
+    assert result.summary["engine"].items() >= {"fallbacks": [], **record}.items()
 
 
 def test_checkpointing_recomputes_with_the_same_dropout_mask():
@@ -230,12 +229,16 @@ def test_large_images_are_not_batched_since_their_memory_would_multiply():
     assert result.summary["engine"].items() >= {"batched": False, "channels_last": True}.items()
 
 
-@pytest.mark.parametrize(("kind", "path"), KINDS)
-def test_nodes_with_batches_of_different_lengths(kind, path):
-    shards = [points(count, seed=count) for count in (8, 7, 5, 9, 3)]
-    result, fast = train_nodes(kind(*perceptron()), shards)
+KINDS = {"traced": (perceptron, FLAT), "batched": (partial(seeded, partial(pooled, nn.Identity())), IMAGE)}
+
+
+@pytest.mark.parametrize("path", KINDS)
+def test_nodes_with_batches_of_different_lengths(path):
+    build, shape = KINDS[path]
+    shards = [points(count, seed=count, shape=shape) for count in (3, 8, 7, 5, 9)]
+    result, fast = train_nodes(build(), shards)
     assert result.summary["engine"][path]
-    assert_same(fast, train_nodes(perceptron(), shards, engine="loop")[1])
+    assert_same(fast, train_nodes(build(), shards, engine="loop")[1])
 
 
 def halving_in_place(model, batch):
@@ -254,19 +257,17 @@ def test_a_repeated_step_gets_its_batch_unchanged(loss):
     assert_same(train_nodes(seeded(Viewing), shards, loss=loss, optimizer=SGD)[1], slow)
 
 
-def test_two_nodes_run_at_the_same_time():
-    meeting, threads, shards = threading.Barrier(2, timeout=60), queue.SimpleQueue(), shards_of(2)
-    for shard in shards:
-        shard.tensors[0][8] = 1  # Marks step 3, which is neither watched nor checked.
+def test_two_nodes_run_at_the_same_time(monkeypatch):
+    meeting, threads, replay = threading.Barrier(2, timeout=60), set(), TracedExecutor.replay
 
-    def loss(model, batch):
-        if batch[0][0, 0] == 1:
-            threads.put(threading.get_ident())
-            meeting.wait()
-        return cross_entropy(model, batch)
+    def after_meeting(*call):
+        threads.add(threading.get_ident())
+        meeting.wait()
+        return replay(*call)
 
-    train_nodes(perceptron(), shards, loss=loss)
-    assert threads.get_nowait() != threads.get_nowait()
+    monkeypatch.setattr(TracedExecutor, "replay", after_meeting)
+    train_nodes(seeded(partial(Dense, dropping)), shards_of(2), loss=cross_entropy)
+    assert len(threads) == 2
 
 
 def test_the_models_own_error_reaches_the_caller_from_a_fast_path():
@@ -276,33 +277,35 @@ def test_the_models_own_error_reaches_the_caller_from_a_fast_path():
         train_nodes(perceptron(), shards)
 
 
-def test_pooling_before_relu_changes_no_bit_and_spares_hooked_layers():
-    def pooled():
-        layers = nn.Conv2d(1, 3, 3), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1), nn.Flatten(), nn.Linear(27, 3)
-        return nn.Sequential(*layers)
+def test_pooling_before_relu_changes_no_bit_and_spares_a_result_that_is_used_twice():
+    class Pooling(nn.Module):
+        def __init__(self, uses_twice):
+            super().__init__()
+            self.conv, self.head, self.uses_twice = nn.Conv2d(1, 16, 3), nn.Linear(144, 3), uses_twice
 
-    def first_layers(model, batch):
-        assert model[:2](batch[0]).shape[-1] == 6
-        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+        def forward(self, images):
+            features = functional.relu(self.conv(images), inplace=True)
+            scores = self.head(functional.max_pool2d(features, 3, 2, 1).flatten(1))
+            return scores + 0 * features.sum() if self.uses_twice else scores
 
-    data, hooked = points(40, shape=(1, 8, 8)), seeded(pooled)
-    hooked[1].register_forward_hook(lambda *call: None)
-    swapped, kept = (train(model, data, loss=first_layers) for model in (seeded(pooled), hooked))
+    data = points(40, shape=(1, 8, 8))
+    swapped, kept = (train(seeded(partial(Pooling, uses_twice)), data) for uses_twice in (False, True))
     assert [result.summary["engine"]["pools_first"] for result in (swapped, kept)] == [True, False]
     assert_same(swapped.model.state_dict(), kept.model.state_dict(), 0)
 
 
-@pytest.mark.parametrize(("kind", "path"), KINDS)
-def test_ignored_labels_count_for_nothing_in_fast_paths_and_micro_batches(kind, path):
-    shards = shards_of()
+@pytest.mark.parametrize("path", KINDS)
+def test_ignored_labels_count_for_nothing_in_fast_paths_and_micro_batches(path):
+    build, shape = KINDS[path]
+    shards = shards_of(4, shape)
     shards[0].tensors[1][:6] = shards[1].tensors[1][1::3] = -100  # A whole batch, a whole micro-batch, and single ones.
     shards[2].tensors[1][4:8] = -100
-    options = {"strategy": FedAvg(h=3), "optimizer": SGD}
-    expected = train_nodes(perceptron(), shards, engine="loop", **options)[1]
-    result, fast = train_nodes(kind(*perceptron()), shards, **options)
-    assert result.summary["engine"][path]
-    assert_same(fast, expected)
-    assert_same(train_nodes(perceptron(), shards, micro_batch_size=2, **options)[1], expected)
+    run = partial(train_nodes, build(), shards, strategy=FedAvg(h=3), optimizer=SGD)
+    expected = run(engine="loop")[1]
+    for options, used in [({}, path), ({"micro_batch_size": 2}, "traced")]:
+        result, fast = run(**options)
+        assert result.summary["engine"][used]
+        assert_same(fast, expected)
 
 
 def test_the_checks_keep_a_buffer_that_views_another():

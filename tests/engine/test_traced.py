@@ -1,4 +1,4 @@
-"""A traced step stands in only for code that is known to be pure, and gives the plain loop's weights."""
+"""A traced step stands in for captured code, and gives the plain loop's weights."""
 
 import contextlib
 import itertools
@@ -11,7 +11,7 @@ from helpers import assert_same, on_all, perceptron, plain_nodes, points, seeded
 from torch import nn
 
 import farflung
-from farflung.engine.traced import TracedExecutor
+from farflung.engine.stretches import Stretch
 from farflung.models.gpt import GPT
 
 pytestmark = pytest.mark.usefixtures("two_threads")
@@ -100,17 +100,14 @@ def test_a_resumed_run_has_the_same_bits(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "optimizer", ["adamw", {"name": "sgd", "momentum": 0.9, "nesterov": True}], ids=["adamw", "sgd"]
-)
-def test_the_trace_and_the_optimizer_are_compiled_once_for_all_nodes_and_rates(optimizer):
-    options = {"strategy": farflung.FedAvg(h=4), "optimizer": optimizer, "schedule": "cosine", "max_steps": 8}
+def test_the_trace_is_compiled_once_for_all_nodes():
+    options = {"strategy": farflung.FedAvg(h=4), "schedule": "cosine", "max_steps": 8}
     compiles = []
     torch.compiler.reset()
     counted = lambda info: compiles.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])  # noqa: E731
     compiled = train(perceptron(), points(128), compile=True, callback=counted, **options)
     assert (compiled.summary["engine"]["traced"], compiled.summary["engine"]["fallbacks"]) == (True, [])
-    assert [after - before for before, after in itertools.pairwise(compiles)] == [2, 0, 0, 0, 0, 0, 0]
+    assert [after - before for before, after in itertools.pairwise(compiles)] == [1, 0, 0, 0, 0, 0, 0]
     assert_same(compiled.model.state_dict(), train(perceptron(), points(128), **options).model.state_dict())
 
 
@@ -119,9 +116,9 @@ def test_the_trace_and_the_optimizer_are_compiled_once_for_all_nodes_and_rates(o
 )
 @pytest.mark.parametrize("optimizer", ["adamw", {"name": "sgd", "momentum": 0.9}], ids=["adamw", "sgd"])
 def test_local_steps_back_to_back_have_the_bits_of_steps_in_lock_step(strategy, optimizer, monkeypatch):
-    data, stretches, run_ahead = points(54, shape=IMAGE), [], TracedExecutor.run_ahead
+    data, stretches, run_ahead = points(54, shape=IMAGE), [], Stretch.run
     data.tensors[1][8:12] = -100  # One batch has no labels.
-    monkeypatch.setattr(TracedExecutor, "run_ahead", lambda *call: stretches.append(len(call[3])) or run_ahead(*call))
+    monkeypatch.setattr(Stretch, "run", lambda *call: stretches.append(len(call[2])) or run_ahead(*call))
     options = {"strategy": strategy, "optimizer": optimizer, "max_steps": 30, "schedule": "cosine", "clip_norm": 0.5}
     options |= {"param_groups": {"*.bias": {"lr": 0.001}}, "diagnostics_interval": 13, "log_nodes": True}
     model = seeded(normalized_images).float()
@@ -133,3 +130,36 @@ def test_local_steps_back_to_back_have_the_bits_of_steps_in_lock_step(strategy, 
     assert_same(runs[0].model.state_dict(), runs[1].model.state_dict(), 0)
     untimed = [[{key: row[key] for key in row if "second" not in key} for row in run.metrics] for run in runs]
     assert untimed[0] == untimed[1]
+
+
+def test_an_error_that_the_loss_catches_is_caught_in_steps_back_to_back_too():
+    def loss(model, batch):
+        try:
+            return nn.functional.cross_entropy(model(batch[0]), batch[1])
+        except IndexError:
+            return model(batch[0]).square().mean()
+
+    shards = shards_of()
+    shards[1].tensors[1][4 * 4] = 7
+    run = partial(train, perceptron(), lambda node, _: shards[node], loss=loss, shuffle=False, max_steps=7)
+    fast = run(strategy=farflung.FedAvg(h=7))
+    assert (fast.summary["engine"]["traced"], fast.summary["engine"]["fallbacks"]) == (True, [])
+    assert_same(fast.model.state_dict(), run(strategy=farflung.FedAvg(h=7), engine="loop").model.state_dict())
+
+
+@pytest.mark.slow
+def test_a_hugging_face_decoder_with_dropout_and_metrics_is_traced():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def loss(model, batch):
+        output = model(**batch)
+        return output.loss, {"largest": output.logits.max()}
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = seeded(lambda: LlamaForCausalLM(LlamaConfig(vocab_size=11, attention_dropout=0.1, **sizes)))
+    tokens = torch.randint(11, (32, 8), generator=torch.Generator().manual_seed(0))
+    text = [{"input_ids": row, "labels": row} for row in tokens]
+    fast, loop = (train(model, text, loss=loss, optimizer="sgd", engine=each) for each in ("auto", "loop"))
+    assert (fast.summary["engine"]["traced"], fast.summary["engine"]["fallbacks"]) == (True, [])
+    assert_same(fast.model.state_dict(), loop.model.state_dict(), 1e-7)  # Its norms and its loss are in float32.
+    assert fast.metrics[-1]["largest"] == pytest.approx(loop.metrics[-1]["largest"])

@@ -233,7 +233,6 @@ class Gpus:
 
         capture.Capture.__call__ = unpatched_call
         capture._keep = keep_moved
-        capture.Patches.have_changed = lambda self: False
 
     def _patch_cuda(self):
         @contextlib.contextmanager

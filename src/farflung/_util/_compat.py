@@ -205,6 +205,7 @@ def strict_dynamo(most_captures: int) -> Iterator[None]:
     said_once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")} - {None}
     patch = pkgutil.resolve_name("torch._dynamo.config:patch")(
         recompile_limit=most_captures,
+        skip_guards_on_constant_func_defaults=False,
         skip_nnmodule_hook_guards=False,
         skip_tensor_guards_with_matching_dict_tags=False,
         specialize_float=True,

@@ -14,8 +14,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from farflung._util.choices import describe
 from farflung._util.validation import literal
 from farflung.config.options import FLAGS
@@ -44,6 +42,8 @@ class _Import:
         The digest covers the arguments, since a function like torch.hub.load runs whatever they name. It covers the
         module's place, since a download can bring a module of the same name.
         """
+        import platformdirs  # A bare machine can then still run what imports no code.
+
         facts = [self.option, self.path, self.arguments, _places_of(self.path)]
         digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
         state = platformdirs.user_state_path("farflung")
