@@ -7,7 +7,7 @@ FedAvg with H = 20 and AdamW, from memory and without evaluation: in float32 on 
 GPU. Each contender runs in fresh processes. They take turns, and each ratio compares times from one turn. Memory is the
 peak of the resident memory of all of a contender's processes together. pfl gets an environment of its own in build/.
 
-The models named user-... come with a user's own class, loss and dataset. --gpu downloads nothing, and trains its gpt on
+The models named user-... come with a user's own class and loss. --gpu downloads nothing, and trains its gpt on
 random tokens.
 """
 
@@ -36,7 +36,7 @@ from farflung.models.catalog import MODELS
 HERE = Path(__file__).parent
 PAIR = ["farflung", "plain loop"]
 USUAL = ["farflung", "farflung, compiled", "pfl", "plain loop"]
-CHOICES = [*USUAL, "farflung, Muon", "stock DDP", "start-up"]
+CHOICES = [*USUAL, "farflung, Muon", "farflung, sample by sample", "stock DDP", "start-up"]
 
 
 class Case(NamedTuple):
@@ -60,7 +60,9 @@ ON_A_CPU = {
     "gpt": Case(8, text_workload.BATCH, 200, [*USUAL, "farflung, Muon"], SMALL_GPT),
     "resnet20": Case(8, 32, 20, PAIR, IMAGES),
     "user-cnn": Case(16, 32, 200, USUAL, {}, users.ConvNet, users.classification_loss),
-    "user-mlp": Case(16, 32, 1000, USUAL, {}, users.Perceptron, users.classification_loss),
+    "user-mlp": Case(
+        16, 32, 1000, [*USUAL, "farflung, sample by sample"], {}, users.Perceptron, users.classification_loss
+    ),
     "user-llama": Case(8, text_workload.BATCH, 200, USUAL, SMALL_GPT, users.llama, users.next_token_loss),
 }
 ON_A_GPU = {
@@ -83,11 +85,12 @@ def has_real_text(device: str) -> bool:
     return device == "cpu" and text_workload.SOURCES.is_dir()
 
 
-def write_workload(name: str, case: Case, device: str, path: Path) -> None:
+def make_workload(name: str, case: Case, device: str, scratch: Path) -> tuple[Any, ...]:
+    """Gives the fields of a `Workload`."""
     shape, text = (case.nodes, H, case.batch), None
     if context := case.model.get("context_length"):
         write = text_workload.write_text if has_real_text(device) else text_workload.write_random_text
-        text = write(path.with_name("text.txt"))
+        text = write(scratch / "text.txt")
         inputs = labels = torch.tensor([*text.read_bytes()[: math.prod(shape) * context]]).view(*shape, context)
     else:
         train = fashion_mnist_sample().train
@@ -95,7 +98,7 @@ def write_workload(name: str, case: Case, device: str, path: Path) -> None:
     if device != "cpu":
         text = None  # Reading a text file needs pyarrow, which a bare machine lacks.
     build = case.build or MODELS.entries[name]
-    torch.save((build(**case.model), inputs, labels, case.steps, text and str(text), device, case.loss), path)
+    return build(**case.model), inputs, labels, case.steps, text and str(text), device, case.loss
 
 
 def resident_memory(pid: int) -> int:
@@ -170,7 +173,8 @@ def measure(model: str, case: Case, device: str, arguments: argparse.Namespace, 
     if not results:
         return
     case = case._replace(steps=arguments.steps or case.steps)
-    write_workload(model, case, device, workload := scratch / "workload.pt")
+    workload = scratch / "workload.pt"
+    torch.save(make_workload(model, case, device, scratch), workload)
     pfl_python = (arguments.pfl_python or pfl_environment()) if "pfl" in results else ""
     for _ in range(arguments.repeats):
         for name, turns in results.items():

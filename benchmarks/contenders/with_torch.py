@@ -52,13 +52,13 @@ def stock_ddp(given):
     return seconds
 
 
-def with_farflung(given, optimizer="adamw", **options):
+def with_farflung(given, optimizer="adamw", dataset=torch.utils.data.TensorDataset, **options):
     import farflung
 
     nodes, _, batch = given.inputs.shape[:3]
     tensors = (each.flatten(0, 2).to(given.device) for each in (given.inputs, given.labels))
     if given.loss:
-        options["train_data"] = Examples(*tensors)
+        options["train_data"] = dataset(*tensors)
         options["loss"] = given.loss
     elif given.text:
         options["data"] = {"name": given.text, "context_length": given.inputs.shape[-1], "held_out": 0}
@@ -81,6 +81,7 @@ CONTENDERS = {
     "farflung": with_farflung,
     "farflung, compiled": functools.partial(with_farflung, compile=True),
     "farflung, Muon": functools.partial(with_farflung, optimizer="muon"),
+    "farflung, sample by sample": functools.partial(with_farflung, dataset=Examples),
     "plain loop": plain_loop,
     "stock DDP": stock_ddp,
 }

@@ -253,12 +253,12 @@ def test_iterables_resume(data, tmp_path):
     assert_same(go(max_steps=20, out=tmp_path, resume=True).model.state_dict(), go(max_steps=20).model.state_dict(), 0)
 
 
-@pytest.mark.parametrize(("options", "path"), [({}, "traced"), ({"loss": cross_entropy}, "batched")])
-def test_nodes_that_are_due_together_take_the_fast_paths(options, path):
+@pytest.mark.parametrize("options", [{}, {"loss": cross_entropy}])
+def test_nodes_that_are_due_together_take_the_fast_paths(options):
     network = ROUGH | {"sites": {"here": {"nodes": 12, "bandwidth": "1Mbit"}}}
     go = functools.partial(train, perceptron(), points(480), strategy=STRATEGIES[1], network=network, num_nodes=12)
     fast, loop = go(max_steps=20, clip_norm=0.3, **options), go(max_steps=20, clip_norm=0.3, engine="loop", **options)
-    assert fast.summary["engine"][path]
+    assert fast.summary["engine"]["traced"]
     assert_same(fast.model.state_dict(), loop.model.state_dict())
 
 

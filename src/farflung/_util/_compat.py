@@ -161,12 +161,17 @@ def without_python(graph: fx.Graph) -> Callable[..., Any]:
         node.target = getattr(node.target, "overloadpacket", node.target)  # The interpreter chooses overloads itself.
         with graph.inserting_before(node):
             node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), spelled_out)
+    # To let go of an input, the interpreter would take Python's lock each time. So it hands them all back.
+    [output] = graph.find_nodes(op="output")
+    [results] = output.args
+    output.args = ((results, tuple(graph.find_nodes(op="placeholder"))),)
     with warnings.catch_warnings(action="ignore"):
         script = _script(fx.GraphModule({}, graph)).forward
+    output.args = (results,)
 
     def run(*inputs: Any) -> Any:
         with torch.jit.optimized_execution(False):
-            return script(*inputs)
+            return script(*inputs)[0]
 
     return run
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from farflung._util._compat import copy_each_
 from farflung._util.accelerators import has_own_memory, total_memory
+from farflung._util.profiling import phase
 from farflung._util.threads import Threads
 from farflung.engine.convolutions import has_narrow_convolutions
 from farflung.engine.losses import Score, joined
@@ -74,8 +75,10 @@ class BatchedExecutor:
             with Rewrites(nodes.params.device):
                 return program.forward([own.get(position, tensors[0]) for position, tensors in enumerate(inputs)])
 
-        columns = torch.vmap(one_node)(stacked)
-        self._backward(columns[0], leaves, rows, index)
+        with phase("forward"):
+            columns = torch.vmap(one_node)(stacked)
+        with phase("backward"):
+            self._backward(columns[0], leaves, rows, index)
         for position in program.written:
             copy_each_([each.data for each in inputs[position]], stacked[position].detach().unbind())
         return program.graph.score([column.detach() for column in columns])

@@ -44,13 +44,14 @@ class Graph:
     """A forward pass, from a flat list of tensors to a score.
 
     Attributes:
+        metrics: the names of the loss's own.
         digest: is the same for graphs that compute the same from inputs of the same form.
     """
 
     def __init__(self, outputs: Sequence[_Output], metrics: Sequence[str], is_safe: bool) -> None:
         self.module = outputs[0].module
         self._positions = [output.position for output in outputs]
-        self._metrics = metrics
+        self.metrics = metrics
         self._kind = SafeScore if is_safe else Score
         forms = [(each.shape, each.stride(), each.dtype, each.requires_grad) for each in outputs[0].inputs]
         code = [part.code for part in self.module.modules() if isinstance(part, fx.GraphModule)]
@@ -62,7 +63,7 @@ class Graph:
 
     def score(self, columns: Sequence[Tensor]) -> Score:
         loss, labels, accuracy, *metrics = columns
-        return self._kind(loss, labels, accuracy, dict(zip(self._metrics, metrics, strict=True)))
+        return self._kind(loss, labels, accuracy, dict(zip(self.metrics, metrics, strict=True)))
 
 
 class Capture:

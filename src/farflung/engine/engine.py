@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from farflung._util.profiling import is_tracing, phase
+from farflung._util.profiling import phase
 from farflung._util.randomness import preserved_globals
 from farflung._util.threads import Threads
 from farflung.engine.batched import BatchedExecutor, group_on_a_cpu, group_on_a_device
@@ -110,7 +110,7 @@ class Engine:
         programs = {each.calls[0].program for each in passes}
         if len(programs) != 1 or not passes[0].calls[0].program.is_checked:
             return None
-        return Stretch(self._pass, self._traced, self._threads, passes, example, require_same)
+        return Stretch(self._pass, self._traced, self._threads, passes, example[0][0], require_same)
 
     def _watch(self, batches: Batches, step: int) -> list[Score]:
         """Runs the nodes as plain PyTorch, and chooses from what the model did."""
@@ -144,14 +144,15 @@ class Engine:
         """Gives the scores of the nodes in their order."""
         rows = self.nodes.rows
         at_once = self._threads.count * max(_READ_PER_THREAD, self.choices.group)
-        while rows and self.choices.paths and not is_tracing():
+        while rows and self.choices.paths:
             yield from self._run_some(rows[:at_once], batches, step)
             rows = rows[at_once:]
         if rows:
             yield self._run_plainly(rows, batches, step)
 
     def _run_some(self, rows: Sequence[int], batches: Batches, step: int) -> Iterator[Score]:
-        pieces = self._threads.map(batches.each, [rows[part] for part in self._threads.slices(len(rows))])
+        with phase("data"):
+            pieces = self._threads.map(batches.each, [rows[part] for part in self._threads.slices(len(rows))])
         waiting: list[Pass] = []
         for row, parts in zip(rows, itertools.chain(*pieces), strict=True):
             if self._binder and not waiting:

@@ -69,7 +69,9 @@ class Program:
             if not columns[0].requires_grad:
                 raise NotCapturedError("its loss has no gradient")
             draws = len(recorder.draws)
+            *_, end_of_forward = recorder.graph.nodes
             grads = torch.autograd.grad(columns[0], trained, allow_unused=True)
+            end_of_forward.next.meta["begins_backward"] = True
             if len(recorder.draws) > draws:
                 raise NotCapturedError("it draws random numbers in the backward pass")
             self.has_grad = [grad is not None for grad in grads]

@@ -3,13 +3,16 @@
 A recording takes a graph's inputs, and gives the columns of a score and then the gradients.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from farflung._util._compat import DispatchMode, copy_each_, inductor, onednn_linear, without_python
+from farflung._util.profiling import is_tracing, phase
 
 Replay = Callable[..., Sequence[Tensor]]
 """Takes a node's gradients and then the recording's inputs. Fills the gradients, and gives the score's columns."""
@@ -25,7 +28,30 @@ def interpreted(graph: fx.Graph, grads: Sequence[Tensor], draws: Sequence[fx.Nod
     _write_gradients_in_place(graph, grads)
     if draws:
         _draw_from_a_generator(graph, draws)
-    return without_python(graph)
+    quick = without_python(graph)
+
+    def replay(*inputs: Any) -> Sequence[Tensor]:
+        results: Sequence[Tensor] = _with_phases(graph, inputs) if is_tracing() else quick(*inputs)
+        return results
+
+    return replay
+
+
+def _with_phases(graph: fx.Graph, inputs: Sequence[Any]) -> Any:
+    """Calls the same operators from Python, so that a profile can tell the forward pass from the backward pass."""
+    interpreter = fx.Interpreter(torch.nn.Module(), graph=graph)
+    run_node = interpreter.run_node
+    with contextlib.ExitStack() as current:
+        current.enter_context(phase("forward"))
+
+        def run_in_its_phase(node: fx.Node) -> Any:
+            if node.meta.get("begins_backward"):
+                current.close()
+                current.enter_context(phase("backward"))
+            return run_node(node)
+
+        vars(interpreter)["run_node"] = run_in_its_phase
+        return interpreter.run(*inputs)
 
 
 def compiled(graph: fx.Graph, grads: Sequence[Tensor], examples: Sequence[Tensor]) -> Replay:
@@ -33,7 +59,8 @@ def compiled(graph: fx.Graph, grads: Sequence[Tensor], examples: Sequence[Tensor
     count = len(grads)
 
     def replay(*tensors: Tensor) -> Sequence[Tensor]:
-        results: Sequence[Tensor] = run(*tensors[count:])
+        with phase("forward and backward"):
+            results: Sequence[Tensor] = run(*tensors[count:])
         copy_each_(tensors[:count], results[-count:])
         return results[:-count]
 

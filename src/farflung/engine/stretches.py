@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from farflung._util.threads import Threads
-from farflung._util.trees import tensors_in
-from farflung.engine.losses import Score, joined
+from farflung.engine.losses import Score
 from farflung.engine.mistakes import is_out_of_memory
-from farflung.engine.node_pass import Batches, NodePass
+from farflung.engine.node_pass import Batches, NodePass, Parts
 from farflung.engine.programs import Call, Pass
 from farflung.engine.traced import TracedExecutor
 
@@ -34,7 +33,7 @@ class Stretch:
         executor: TracedExecutor,
         threads: Threads,
         passes: Sequence[Pass],
-        example: object,
+        example: list[Tensor] | dict[str, Tensor],
         require_same: Callable[[], None],
     ) -> None:
         self._pass = node_pass
@@ -43,8 +42,9 @@ class Stretch:
         self._passes = passes
         self._require_same = require_same
         self._program, inputs = passes[0].calls[0]
-        leaves = {id(tensor): leaf for leaf, tensor in enumerate(tensors_in(example))}
-        self._leaves = {position: leaves[id(each)] for position, each in enumerate(inputs) if id(each) in leaves}
+        items = example.items() if isinstance(example, dict) else enumerate(example)
+        keys = {id(tensor): key for key, tensor in items}
+        self._keys = {position: keys[id(each)] for position, each in enumerate(inputs) if id(each) in keys}
         self._one_at_a_time = threading.Lock()
         self._has_run_python = False
 
@@ -52,49 +52,47 @@ class Stretch:
     def run(self, batches: Sequence[Batches], steps: Sequence[int], update: Update) -> list[Score]:
         """Gives each step's scores. Each node's `batches` have a row for each step."""
         results = self._threads.map(lambda each: self._run_node(each, batches[each.row], steps, update), self._passes)
-        score = self._program.graph.score
         if self._has_run_python:
             self._require_same()
-            return [joined([each.as_entry() for each in nodes]) for nodes in zip(*results, strict=True)]
-        columns = [zip(*map(_columns, nodes), strict=True) for nodes in zip(*results, strict=True)]
-        return [score(list(map(torch.stack, each))) for each in columns]
+        columns = [torch.stack(each, 1).unbind() for each in zip(*results, strict=True)]
+        return list(map(self._program.graph.score, zip(*columns, strict=True)))
 
-    def _run_node(self, node: Pass, batches: Batches, steps: Sequence[int], update: Update) -> list[Score]:
+    def _run_node(self, node: Pass, batches: Batches, steps: Sequence[int], update: Update) -> list[Tensor]:
+        """Gives the columns of a node's scores, with an entry for each step. Other threads wait for its Python."""
         program = self._program
         row = node.row
         inputs = list(node.calls[0].inputs)
         call = Call(program, inputs)
-        scores = []
+        results = []
         apply = None
-        for index, parts in enumerate(batches.each(range(len(steps)))):
-            tensors = list(tensors_in(parts))
-            for position, leaf in self._leaves.items():
-                inputs[position] = tensors[leaf]
+        for index, [(batch, _)] in enumerate(batches.each(range(len(steps)))):
+            for position, key in self._keys.items():
+                inputs[position] = batch[key]
             undo = Pass(row, [call]).backed_up() if program.written else None
             try:
-                scores.append(program.graph.score(self._executor.replay(row, call, steps[index])))
+                columns = self._executor.replay(row, call, steps[index])
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
                 if undo:
                     undo()
-                scores.append(self._plainly(row, batches, index, steps[index]))
-                if scores[-1].labels:
-                    update(row, self._pass.nodes.has_grad[row].copy())(index)
+                results.append(self._step_plainly(row, batches.parts(index), steps[index], index, update))
                 apply = None
                 continue
-            if scores[-1].labels.tolist():  # Without labels there is no gradient.
+            results.append(columns)
+            if columns[1].tolist():  # Without labels there is no gradient.
                 apply = apply or update(row, np.array(program.has_grad))
                 apply(index)
-        return scores
+        self._pass.nodes.has_grad[row] = program.has_grad
+        return list(map(torch.stack, zip(*results, strict=True)))
 
-    def _plainly(self, row: int, batches: Batches, index: int, step: int) -> Score:
-        """The user's code may catch the error, and if it does not, its traceback says more."""
+    def _step_plainly(self, row: int, parts: Parts, step: int, index: int, update: Update) -> list[Tensor]:
+        """The user's code may catch a replay's error, and if it does not, its traceback says more."""
         with self._one_at_a_time, torch.enable_grad():
             self._has_run_python = True
-            loss, labels, accuracy, metrics = result = self._pass(row, batches.parts(index), step)
-        return type(result)(loss[0], labels[0], accuracy[0], {name: each[0] for name, each in metrics.items()})
-
-
-def _columns(score: Score) -> tuple[Tensor, ...]:
-    return score.loss, score.labels, score.accuracy, *score.metrics.values()
+            loss, labels, accuracy, metrics = self._pass(row, parts, step)
+        if labels:
+            update(row, self._pass.nodes.has_grad[row].copy())(index)
+        unknown = torch.full_like(accuracy, torch.nan)
+        named = [metrics.get(name, unknown) for name in self._program.graph.metrics]
+        return [column[0] for column in (loss, labels, accuracy, *named)]

@@ -30,34 +30,33 @@ class TracedExecutor:
             if program.replay is None:
                 program.make_replay(self._grads[0], inputs, self._compile)
         programs = {call.program for each in passes for call in each.calls}
-        if len(programs) == 1 and len(passes[0].calls) == 1:
-            columns = self._threads.map(lambda each: self.replay(each.row, each.calls[0], step), passes)
-            return programs.pop().graph.score(list(map(torch.stack, zip(*columns, strict=True))))
-        return joined(self._threads.map(lambda each: self._accumulate(each, step), passes))
+        if len(programs) > 1 or len(passes[0].calls) > 1:
+            return joined(self._threads.map(lambda each: self._accumulate(each, step), passes))
+        [program] = programs
+        self._nodes.has_grad[[each.row for each in passes]] = program.has_grad
+        columns = self._threads.map(lambda each: self.replay(each.row, each.calls[0], step), passes)
+        return program.graph.score(list(map(torch.stack, zip(*columns, strict=True))))
 
-    def replay(self, row: int, call: Call, step: int) -> Sequence[Tensor]:
-        """Fills a node's gradients from a batch of one part, and gives the columns of its score."""
-        self._nodes.has_grad[row] = call.program.has_grad
-        return self._replay_into(self._grads[row], row, call, step, 0)
-
-    def _replay_into(self, grads: Sequence[Tensor], row: int, call: Call, step: int, part: int) -> Sequence[Tensor]:
+    def replay(self, row: int, call: Call, step: int, part: int = 0, grads: Sequence[Tensor] = ()) -> Sequence[Tensor]:
+        """Fills a node's gradients, or the `grads` that are given, and gives the columns of its score."""
         program, inputs = call
         assert program.replay
         stream = [generator(*self._pass.random_key(row, step, part))] if program.draws else []
-        return program.replay(*grads, *inputs, *program.constants, *stream)
+        return program.replay(*(grads or self._grads[row]), *inputs, *program.constants, *stream)
 
     def _accumulate(self, node: Pass, step: int) -> Score:
         """Weights each micro-batch's gradient by its count of labels."""
         nodes = self._nodes
         row, calls = node
         if len(calls) == 1:
+            nodes.has_grad[row] = calls[0].program.has_grad
             return calls[0].program.graph.score(self.replay(row, calls[0], step)).as_entry()
         total = nodes.grads[row].zero_()
         nodes.has_grad[row] = False
         scratch = torch.empty_like(total)
         entries = []
         for part, call in enumerate(calls):
-            result = call.program.graph.score(self._replay_into(nodes.layout.views(scratch), row, call, step, part))
+            result = call.program.graph.score(self.replay(row, call, step, part, nodes.layout.views(scratch)))
             if result.labels:
                 total.add_(scratch, alpha=float(result.labels))
                 nodes.has_grad[row] |= call.program.has_grad

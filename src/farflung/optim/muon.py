@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
@@ -141,7 +142,9 @@ def embedding_tables(model: nn.Module) -> set[Tensor]:
 def _hidden_kernels(model: nn.Module) -> set[Tensor]:
     """The weights of the convolutions, but for one that is named as a head."""
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, _CONVOLUTIONS)}
-    return {layer.weight for name, layer in layers.items() if not _HEAD_NAME.search(f"{name}.weight")}
+    # To read a computed weight would advance a spectral norm's iteration.
+    hidden = [layer for name, layer in layers.items() if not _HEAD_NAME.search(f"{name}.weight")]
+    return {layer.weight for layer in hidden if not parametrize.is_parametrized(layer, "weight")}
 
 
 def outer_matrices(model: nn.Module) -> set[str]:
