@@ -9,20 +9,22 @@ from farflung.engine.choices import PATHS
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "support"))
 
-from random_models import TOLERANCE, compare, random_job
+from random_models import TOLERANCE, WAYS, compare, random_job
 
 
 def main(count):
     tally = collections.Counter()
     largest = 0.0
-    for seed, threads in itertools.product(range(count), (1, 2)):
-        gap, engine = compare(*random_job(seed), threads)
+    for seed, way in itertools.product(range(count), WAYS):
+        gap, engine = compare(*random_job(seed), *way)
         largest = max(largest, gap)
         tally.update(key for key in (*PATHS, "not_captured", "fallbacks") if engine[key])
         if not gap <= TOLERANCE:
             tally["differed"] += 1
-            print(f"Case {seed} differs by {gap:.2g} on {threads} threads: {engine}", flush=True)
-    print(f"{count} cases in {2 * count} runs; the largest difference is {largest:.2g}; runs with {dict(tally)}")
+            print(f"Case {seed} differs by {gap:.2g} with {way}: {engine}", flush=True)
+    print(
+        f"{count} cases in {len(WAYS) * count} runs; the largest difference is {largest:.2g}; runs with {dict(tally)}"
+    )
     return tally["differed"] > 0
 
 

@@ -28,7 +28,7 @@ sys.path.append(str(speed.HERE / "contenders"))
 from with_torch import with_farflung
 from workload import Workload
 
-CASES = speed.ON_A_CPU | {"lenet5": speed.Case(16, 32, 200, [], speed.IMAGES)}
+CASES = speed.ON_A_CPU
 RATE = 200
 SCRATCH = tempfile.TemporaryDirectory()
 
@@ -49,7 +49,6 @@ REMOVALS = [
     ("oneDNN", "user-llama", functools.partial(mock.patch.object, replay, "onednn_linear", None)),
     ("channels-last", "user-cnn", without("channels_last")),
     ("early pooling", "user-cnn", without("pools_first")),
-    ("batching", "lenet5", without("batched")),
 ]
 
 

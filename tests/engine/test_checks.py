@@ -9,7 +9,17 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import assert_same, cross_entropy, perceptron, points, seeded, shards_of, train, train_nodes
+from helpers import (
+    assert_same,
+    batched_as_on_a_gpu,
+    cross_entropy,
+    perceptron,
+    points,
+    seeded,
+    shards_of,
+    train,
+    train_nodes,
+)
 from torch import nn
 from torch.nn import functional
 
@@ -157,14 +167,18 @@ def test_a_capture_leaves_distributions_validating():
         torch.distributions.Normal(0, -1)
 
 
-@pytest.mark.parametrize("make", [untagged_decay, weighted_distances])
-def test_code_that_vmap_would_get_wrong_is_traced(make):
-    assert run_both(make)["traced"]
+def test_a_loss_that_reads_a_parameters_tag_is_traced():
+    assert run_both(untagged_decay)["traced"]
+
+
+def test_an_option_that_vmap_loses_ends_the_batching():
+    with batched_as_on_a_gpu(), pytest.warns(UserWarning, match="gave up batching, .* the loss differs"):
+        assert not run_both(weighted_distances)["batched"]
 
 
 def test_a_write_through_a_view_keeps_the_memory_format():
     engine = run_both(lambda: (seeded(Masking), None), IMAGE)
-    assert (engine["not_captured"], engine["channels_last"]) == (None, False)
+    assert (engine["traced"], engine["channels_last"], engine["fallbacks"]) == (True, False, [])
 
 
 def test_a_path_that_differs_is_given_up_with_one_warning_and_a_record(monkeypatch):

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from helpers import (
+    EXECUTORS,
     assert_same,
     cross_entropy,
     on_all,
@@ -29,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("two_threads")
 
 SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
 IMAGE, GREY, FLAT = (2, 5, 5), (1, 5, 5), (6,)
-BOTH = {"batched": True, "channels_last": True}
+CHANNELS_LAST = {"channels_last": True}
 
 
 def convolutional(channels=2):
@@ -145,17 +146,21 @@ REPEATABLE = {
     "dense": (perceptron, FLAT, TRACED),
     "a function with its own gradient": (partial(Dense, lambda model, x: Halving.apply(model.first(x))), FLAT, TRACED),
     "literal tensors": (partial(Dense, with_literals), FLAT, TRACED),
-    "pooled convolutions": (partial(pooled, nn.MaxPool2d(2)), IMAGE, BOTH),
-    "pooled, one channel": (partial(pooled, nn.MaxPool2d(3, 2, 1, ceil_mode=True), 1), GREY, BOTH),
-    "average pooling": (partial(pooled, nn.AvgPool2d(2, padding=1, count_include_pad=False)), IMAGE, BOTH),
-    "groups and strides": (partial(pooled, nn.Conv2d(4, 4, (1, 2), 2, groups=2, bias=False)), IMAGE, BOTH),
-    "reflected padding": (partial(pooled, nn.Conv2d(4, 4, 2, 1, "same", 2, padding_mode="reflect")), IMAGE, BOTH),
-    "a frozen convolution": (partial(pooled, nn.Conv2d(4, 4, 1).requires_grad_(False)), IMAGE, BOTH),
-    "skips and keywords": (Skipping, IMAGE, BOTH),
+    "pooled convolutions": (partial(pooled, nn.MaxPool2d(2)), IMAGE, CHANNELS_LAST),
+    "pooled, one channel": (partial(pooled, nn.MaxPool2d(3, 2, 1, ceil_mode=True), 1), GREY, CHANNELS_LAST),
+    "average pooling": (partial(pooled, nn.AvgPool2d(2, padding=1, count_include_pad=False)), IMAGE, CHANNELS_LAST),
+    "groups and strides": (partial(pooled, nn.Conv2d(4, 4, (1, 2), 2, groups=2, bias=False)), IMAGE, CHANNELS_LAST),
+    "reflected padding": (
+        partial(pooled, nn.Conv2d(4, 4, 2, 1, "same", 2, padding_mode="reflect")),
+        IMAGE,
+        CHANNELS_LAST,
+    ),
+    "a frozen convolution": (partial(pooled, nn.Conv2d(4, 4, 1).requires_grad_(False)), IMAGE, CHANNELS_LAST),
+    "skips and keywords": (Skipping, IMAGE, CHANNELS_LAST),
     "control flow on images": (Choosing, IMAGE, LOOP),
-    "convolution": (convolutional, IMAGE, {"channels_last": True}),
-    "one channel": (partial(convolutional, 1), GREY, {"channels_last": True}),
-    "view after a convolution": (Viewing, IMAGE, {"channels_last": True}),
+    "convolution": (convolutional, IMAGE, CHANNELS_LAST),
+    "one channel": (partial(convolutional, 1), GREY, CHANNELS_LAST),
+    "view after a convolution": (Viewing, IMAGE, CHANNELS_LAST),
     "control flow": (partial(Dense, branching), FLAT, LOOP),
     "state in Python": (partial(Dense, counting), FLAT, LOOP),
     "state in a dict": (partial(Keeping, remembering), FLAT, LOOP),
@@ -176,6 +181,19 @@ def test_both_engines_equal_plain_modules(build, shape, paths, strategy, h):
     result, fast = train_nodes(model, shards, strategy=strategy, optimizer=SGD)
     assert_same(fast, expected)
     assert result.summary["engine"].items() >= {"fallbacks": [], **paths}.items()
+
+
+BATCHED = {name: case for name, case in REPEATABLE.items() if case[2] in (TRACED, CHANNELS_LAST)}
+del BATCHED["a function with its own gradient"]
+
+
+@pytest.mark.parametrize(("build", "shape", "paths"), BATCHED.values(), ids=BATCHED)
+def test_batched_nodes_equal_plain_modules(build, shape, paths):
+    model, shards = seeded(build), shards_of(5, shape)
+    with EXECUTORS["batched"]():
+        result, fast = train_nodes(model, shards, strategy=FedAvg(h=4), optimizer=SGD)
+    assert_same(fast, plain_nodes(model, shards, on_all(SGD), h=4))
+    assert (result.summary["engine"]["batched"], result.summary["engine"]["fallbacks"]) == (True, [])
 
 
 def dropping(model, inputs):
@@ -200,7 +218,7 @@ RANDOM = {
     "on some steps": (partial(Dense, dropping_on_marked_steps), FLAT, LOOP),
     "on some steps, with BatchNorm": (lambda: DropsOnMarkedSteps(*convolutional()), IMAGE, LOOP),
     "checkpointed dropout": (partial(Dense, recomputed_dropout), FLAT, {"draws": "throughout", **LOOP}),
-    "dropout on feature maps": (lambda: convolutional().insert(3, nn.Dropout()), IMAGE, {"channels_last": True}),
+    "dropout on feature maps": (lambda: convolutional().insert(3, nn.Dropout()), IMAGE, CHANNELS_LAST),
 }
 
 
@@ -224,21 +242,13 @@ def test_checkpointing_recomputes_with_the_same_dropout_mask():
     assert_same(with_it, without)
 
 
-def test_large_images_are_not_batched_since_their_memory_would_multiply():
-    result, _ = train_nodes(seeded(partial(pooled, nn.Identity())), shards_of(4, (2, 182, 182)), max_steps=2)
-    assert result.summary["engine"].items() >= {"batched": False, "channels_last": True}.items()
-
-
-KINDS = {"traced": (perceptron, FLAT), "batched": (partial(seeded, partial(pooled, nn.Identity())), IMAGE)}
-
-
-@pytest.mark.parametrize("path", KINDS)
+@pytest.mark.parametrize("path", EXECUTORS)
 def test_nodes_with_batches_of_different_lengths(path):
-    build, shape = KINDS[path]
-    shards = [points(count, seed=count, shape=shape) for count in (3, 8, 7, 5, 9)]
-    result, fast = train_nodes(build(), shards)
+    shards = [points(count, seed=count) for count in (3, 8, 7, 5, 9)]
+    with EXECUTORS[path]():
+        result, fast = train_nodes(perceptron(), shards)
     assert result.summary["engine"][path]
-    assert_same(fast, train_nodes(build(), shards, engine="loop")[1])
+    assert_same(fast, train_nodes(perceptron(), shards, engine="loop")[1])
 
 
 def halving_in_place(model, batch):
@@ -294,18 +304,18 @@ def test_pooling_before_relu_changes_no_bit_and_spares_a_result_that_is_used_twi
     assert_same(swapped.model.state_dict(), kept.model.state_dict(), 0)
 
 
-@pytest.mark.parametrize("path", KINDS)
+@pytest.mark.parametrize("path", EXECUTORS)
 def test_ignored_labels_count_for_nothing_in_fast_paths_and_micro_batches(path):
-    build, shape = KINDS[path]
-    shards = shards_of(4, shape)
+    shards = shards_of()
     shards[0].tensors[1][:6] = shards[1].tensors[1][1::3] = -100  # A whole batch, a whole micro-batch, and single ones.
     shards[2].tensors[1][4:8] = -100
-    run = partial(train_nodes, build(), shards, strategy=FedAvg(h=3), optimizer=SGD)
+    run = partial(train_nodes, perceptron(), shards, strategy=FedAvg(h=3), optimizer=SGD)
     expected = run(engine="loop")[1]
-    for options, used in [({}, path), ({"micro_batch_size": 2}, "traced")]:
-        result, fast = run(**options)
-        assert result.summary["engine"][used]
-        assert_same(fast, expected)
+    with EXECUTORS[path]():
+        result, fast = run()
+    assert result.summary["engine"][path]
+    assert_same(fast, expected)
+    assert_same(run(micro_batch_size=2)[1], expected)
 
 
 def test_the_checks_keep_a_buffer_that_views_another():

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 from helpers import perceptron
 from python_state import STATES
-from random_models import TOLERANCE, compare, random_job, with_options, with_state
+from random_models import TOLERANCE, WAYS, compare, random_job, with_options, with_state
 
 
 @pytest.mark.parametrize("state", STATES, ids=lambda state: state.__name__)
@@ -17,7 +17,7 @@ def test_state_that_changes_between_two_checks_is_followed(state):
 
 @pytest.mark.slow
 def test_no_case_differs_from_plain_pytorch():
-    found = {seed: compare(*random_job(seed), threads=1 + seed % 2) for seed in range(64)}
+    found = {seed: compare(*random_job(seed), *WAYS[seed % 3]) for seed in range(64)}
     assert {seed: gap for seed, (gap, _) in found.items() if not gap <= TOLERANCE} == {}
     for key in ("traced", "batched", "threaded", "channels_last", "not_captured", "fallbacks"):
         assert any(engine[key] for _, engine in found.values()), f"No case ended with {key}."

@@ -100,15 +100,16 @@ def test_a_resumed_run_has_the_same_bits(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_trace_is_compiled_once_for_all_nodes():
+def test_the_trace_is_compiled_once_for_all_nodes_and_keeps_their_random_numbers():
     options = {"strategy": farflung.FedAvg(h=4), "schedule": "cosine", "max_steps": 8}
     compiles = []
     torch.compiler.reset()
     counted = lambda info: compiles.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])  # noqa: E731
-    compiled = train(perceptron(), points(128), compile=True, callback=counted, **options)
+    model = perceptron().insert(2, nn.Dropout())
+    compiled = train(model, points(128), compile=True, callback=counted, **options)
     assert (compiled.summary["engine"]["traced"], compiled.summary["engine"]["fallbacks"]) == (True, [])
     assert [after - before for before, after in itertools.pairwise(compiles)] == [1, 0, 0, 0, 0, 0, 0]
-    assert_same(compiled.model.state_dict(), train(perceptron(), points(128), **options).model.state_dict())
+    assert_same(compiled.model.state_dict(), train(model, points(128), engine="loop", **options).model.state_dict())
 
 
 @pytest.mark.parametrize(

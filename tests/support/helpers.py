@@ -1,7 +1,9 @@
 """Small problems, and a plain training loop that shares no code with farflung."""
 
+import contextlib
 import copy
 import json
+from unittest import mock
 
 import torch
 from torch import nn
@@ -111,6 +113,24 @@ def on_all(optimizer):
 def shards_of(nodes=4, shape=(FEATURES,)):
     """Six batches of 4 for each node."""
     return [points(24, seed=node, shape=shape) for node in range(nodes)]
+
+
+@contextlib.contextmanager
+def batched_as_on_a_gpu():
+    """Inside it, runs on the CPU take the executor that a GPU takes, with three nodes in each call."""
+    paths = frozenset({"batched", "channels_last", "pools_first"})
+
+    def allowed_paths(options, device):
+        return paths if options.fast_paths else frozenset()
+
+    with (
+        mock.patch("farflung.training.engines.allowed_paths", allowed_paths),
+        mock.patch("farflung.engine.engine.group_on_a_device", return_value=3),
+    ):
+        yield
+
+
+EXECUTORS = {"traced": contextlib.nullcontext, "batched": batched_as_on_a_gpu}
 
 
 def assert_same(actual, expected, tolerance=1e-10):

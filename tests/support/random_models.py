@@ -7,7 +7,7 @@ import warnings
 from functools import partial
 
 import torch
-from helpers import CLASSES, seeded, shards_of, train
+from helpers import CLASSES, EXECUTORS, seeded, shards_of, train
 from python_state import STATES
 from torch import nn
 from torch.nn import functional
@@ -19,6 +19,7 @@ from farflung._util.threads import operation_threads
 
 WIDTH, CHANNELS, SIDE, STEPS, H = 8, 4, 4, 6, 4
 TOLERANCE = 1e-9
+WAYS = [(1, "traced"), (2, "traced"), (2, "batched")]  # Threads, and the executor.
 
 
 class Apply(nn.Module):
@@ -279,10 +280,10 @@ def with_farflung(build, loss, after, shards):
     return weights, train(build(), lambda node, _: shards[node], **options).summary["engine"]
 
 
-def compare(build, losses, shape, threads):
+def compare(build, losses, shape, threads, executor="traced"):
     """Gives a job's largest difference from the hand-written loop, and the engine's record."""
     shards = shards_of(3 if threads == 1 else 5, shape)
-    with warnings.catch_warnings(action="ignore"), operation_threads(threads):
+    with warnings.catch_warnings(action="ignore"), operation_threads(threads), EXECUTORS[executor]():
         with losses() as (loss, after):
             expected = by_hand(build, loss, after, shards)
         with losses() as (loss, after):

@@ -5,13 +5,17 @@ import io
 import json
 import pkgutil
 import sys
+from pathlib import Path
 from unittest import mock
 
 import torch
 from torch import nn
 
 mode = sys.argv[1]
+sys.path.append(str(Path(__file__).parents[1] / "support"))
 with mock.patch.object(pkgutil, "resolve_name", side_effect=AttributeError) if mode == "without" else mock.MagicMock():
+    from helpers import batched_as_on_a_gpu
+
     import farflung
     from farflung._util import _compat
     from farflung.cli.main import main
@@ -32,8 +36,9 @@ def hooked():
 
 
 def trained(batched, **options):
-    result = run(farflung.FedAvg(h=3, island_size=2), num_nodes=8, **options)
-    assert result.summary["engine"]["batched"] == batched
+    with batched_as_on_a_gpu() if batched is not None else contextlib.nullcontext():
+        result = run(farflung.FedAvg(h=3, island_size=2), num_nodes=8, **options)
+    assert result.summary["engine"]["batched"] == bool(batched and mode == "with")  # Else nothing is captured.
     return dict(result.consensus)
 
 
@@ -60,7 +65,7 @@ _compat.add_each_(sums, [torch.ones(2), torch.zeros(3)])
 results = {
     "vmap's rules and fused AdamW": trained(True, model=convolutional),
     "gradient hooks": trained(False, model=hooked),
-    "BatchNorm and the profiler": trained(False, bn_batches=2, profile=True, out=mode),
+    "BatchNorm and the profiler": trained(None, bn_batches=2, profile=True, out=mode),
     "the dispatch mode": planned(),
     "tiles and versions": tiled(),
     "sums": sums,

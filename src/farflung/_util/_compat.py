@@ -276,10 +276,25 @@ def _ends_as_it_began(value: Any, variable: Any, stores: dict[str, Any]) -> bool
     return bool(stores)
 
 
-def inductor(graph: fx.Graph, examples: Sequence[Tensor]) -> Callable[..., Any]:
-    """Compiles a graph of operators. Only with a wrapper in C++ do the kernels let other threads run."""
-    compile = _private("torch._inductor:compile", lambda module, *rest: module)
-    compiled: Callable[..., Any] = compile(fx.GraphModule({}, graph), list(examples), {"cpp_wrapper": True})
+def inductor(graph: fx.Graph, examples: Sequence[Tensor], kept: Sequence[Any]) -> Callable[..., Any]:
+    """Compiles a graph of operators, but for the `kept` ones, which keep their own kernels."""
+    lowering = pkgutil.resolve_name("torch._inductor.lowering")
+    compile_fx = pkgutil.resolve_name("torch._inductor.compile_fx:compile_fx")
+    table = pkgutil.resolve_name("torch._inductor.decomposition:select_decomp_table")()
+    decompositions = {target: rule for target, rule in table.items() if target not in kept}
+    # Only with a wrapper in C++ do the kernels let other threads run. Patterns would replace the kept operators.
+    options = {"cpp_wrapper": True, "pattern_matcher": False}
+    before = dict(lowering.lowerings)
+    try:
+        lowering.lowerings.update({target: lowering.fallback_handler(target, False) for target in kept})
+        compiled: Callable[..., Any] = compile_fx(
+            fx.GraphModule({}, graph),
+            list(examples),
+            config_patches=options,
+            decompositions=decompositions,
+        )
+    finally:
+        lowering.lowerings.update(before)
     return compiled
 
 

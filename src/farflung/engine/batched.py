@@ -1,6 +1,7 @@
-"""Forward and backward for several nodes in one call, for models too small to keep a core busy alone."""
+"""Forward and backward for several nodes in one call, for models too small to keep a GPU busy alone."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -9,27 +10,14 @@ from torch import Tensor, nn
 from farflung._util._compat import copy_each_
 from farflung._util.accelerators import has_own_memory, total_memory
 from farflung._util.profiling import phase
-from farflung._util.threads import Threads
-from farflung.engine.convolutions import has_narrow_convolutions
+from farflung._util.threads import split_evenly
 from farflung.engine.losses import Score, joined
 from farflung.engine.node_pass import NodePass
 from farflung.engine.programs import Pass
 from farflung.engine.rewrites import Rewrites
 from farflung.nodes.nodes import Nodes, copy_grads
 
-_MOST_ON_A_CPU = 8  # More nodes would push their images out of the cache.
 _SHARE_OF_A_DEVICE = 16
-
-
-def group_on_a_cpu(nodes: Nodes, threads: int, samples: int, feature_map: int) -> int:
-    """Gives the nodes per call. Only small models with narrow convolutions gain from more than one."""
-    model = nodes.modules[0]
-    size = nodes.layout.size
-    layers = [module for module in model.modules() if list(module.parameters(recurse=False))]
-    known = all(isinstance(layer, nn.Linear | nn.LayerNorm | nn.Conv2d) for layer in layers)
-    small = max(size, feature_map) <= 2**19 and size * samples <= 2**25
-    gains = known and small and has_narrow_convolutions(model) and next(model.buffers(), None) is None
-    return _MOST_ON_A_CPU if gains and len(nodes) >= 2 * threads else 1
 
 
 def group_on_a_device(nodes: Nodes, pass_bytes: int, count: int | None = None) -> int:
@@ -45,10 +33,9 @@ def group_on_a_device(nodes: Nodes, pass_bytes: int, count: int | None = None) -
 class BatchedExecutor:
     """Groups of at most `most` nodes in one `torch.vmap` call each. Every node must have a single micro-batch."""
 
-    def __init__(self, node_pass: NodePass, threads: Threads, most: int) -> None:
+    def __init__(self, node_pass: NodePass, most: int) -> None:
         self._nodes = node_pass.nodes
         self._scaler = node_pass.scaler
-        self._threads = threads
         self._most = most
 
     def run(self, passes: Sequence[Pass], step: int) -> Score:
@@ -56,8 +43,9 @@ class BatchedExecutor:
         groups = []
         for _, same in itertools.groupby(passes, lambda each: each.calls[0].program):
             alike = list(same)
-            groups += [alike[part] for part in self._threads.slices(len(alike), self._most)]
-        return joined(self._threads.map(self._run_group, groups))
+            count = math.ceil(len(alike) / self._most)
+            groups += [alike[part.start : part.stop] for part in split_evenly(len(alike), count)]
+        return joined(list(map(self._run_group, groups)))
 
     def _run_group(self, passes: Sequence[Pass]) -> Score:
         nodes = self._nodes

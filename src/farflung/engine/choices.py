@@ -10,12 +10,12 @@ from farflung.engine.probe import Draws
 
 # The fast paths, in the order in which they are given up.
 PATHS = {
-    "batched": "batching",
     "channels_last": "channels-last",
     "pools_first": "early pooling",
     "traced": "tracing",
+    "batched": "batching",
 }
-EXECUTORS = frozenset({"batched", "traced"})  # The others are passes over the graph that these run.
+EXECUTORS = frozenset({"batched", "traced"})  # For a CPU and for a GPU. The others are passes over their graph.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,11 +13,6 @@ def is_convolutional(model: nn.Module) -> bool:
     return any(isinstance(module, nn.Conv2d) for module in model.modules())
 
 
-def has_narrow_convolutions(model: nn.Module) -> bool:
-    """Their channels cannot fill a vector register, but those of several nodes together can."""
-    return any(isinstance(module, nn.Conv2d) and module.out_channels < 16 for module in model.modules())
-
-
 @contextlib.contextmanager
 def channels_last(model: nn.Module) -> Iterator[None]:
     """Inside it, the convolutions get their inputs in that format. It is for evaluation, which has no graph."""

@@ -19,11 +19,11 @@ import torch
 from farflung._util.profiling import phase
 from farflung._util.randomness import preserved_globals
 from farflung._util.threads import Threads
-from farflung.engine.batched import BatchedExecutor, group_on_a_cpu, group_on_a_device
+from farflung.engine.batched import BatchedExecutor, group_on_a_device
 from farflung.engine.binding import Binder, form_of
 from farflung.engine.capture import NotCapturedError
 from farflung.engine.check import Check
-from farflung.engine.choices import PATHS, Choices, EngineSettings
+from farflung.engine.choices import EXECUTORS, PATHS, Choices, EngineSettings
 from farflung.engine.guards import SharedWeightsGuard
 from farflung.engine.losses import Loss, Score, joined, score
 from farflung.engine.mistakes import CountCheck, explained, is_out_of_memory, keep_scores
@@ -84,8 +84,7 @@ class Engine:
 
     def only_replays(self, step: int) -> bool:
         """Whether this step can be part of a `stretch`."""
-        choices = self.choices
-        return choices.uses("traced") and "batched" not in choices.paths and not self._is_checked_at(step)
+        return self.choices.uses("traced") and not self._is_checked_at(step)
 
     def stretch(self, example: Parts) -> Stretch | None:
         """Gives a way to take steps on batches like this one, if a checked program stands for every node's pass."""
@@ -117,24 +116,21 @@ class Engine:
         nodes = self.nodes
         choices = self.choices
         probe = Probe(nodes, measure="batched" in choices.paths)
-        forms = collections.Counter[tuple[str, int, int]]()
+        forms = collections.Counter[tuple[str, int]]()
         scores: list[Score] = []
         with self._shared_weights:
             for row in nodes.rows:
                 with phase("data"):
                     parts = batches.parts(row)
-                forms[form_of(parts) if choices.paths else "", len(parts), parts[0][1]] += 1
+                forms[form_of(parts) if choices.paths else "", len(parts)] += 1
                 with contextlib.nullcontext() if scores else probe.weighing():
                     scores.append(self._pass(row, parts, step, probe))
         probe.finish()
         choices.watched = True
         choices.draws = probe.draws
-        choices.form, micro_batches, samples = forms.most_common(1)[0][0]
+        choices.form, micro_batches = forms.most_common(1)[0][0]
         if "batched" in choices.paths and micro_batches == 1 and probe.draws == "never":
-            if nodes.params.is_cpu:
-                choices.group = group_on_a_cpu(nodes, self._threads.count, samples, probe.largest_feature_map)
-            else:
-                choices.group = group_on_a_device(nodes, probe.pass_bytes)
+            choices.group = group_on_a_device(nodes, probe.pass_bytes)
         if choices.group == 1:
             choices.drop({"batched"})
         self._follow_choices()
@@ -225,12 +221,12 @@ class Engine:
         if not choices.paths:
             return self._run_plainly(rows, batches, step)
         programs = {call.program for each in passes for call in each.calls}
-        path = "batched" if "batched" in choices.paths else "traced"
-        paths = [each for each in PATHS if each == path or any(each in program.passes for program in programs)]
+        in_use = EXECUTORS.union(*(program.passes for program in programs))
+        paths = [path for path in choices.paths if path in in_use]
         is_new = not all(program.is_checked for program in programs)
         self._pass.undo.update({each.row: each.backed_up() for each in passes})
         try:
-            scores = self._executor(path).run(passes, step)
+            scores = (self._traced or BatchedExecutor(self._pass, choices.group)).run(passes, step)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -248,12 +244,6 @@ class Engine:
         if problem:
             self._give_up(paths[:1], step, problem)
         return self._run_plainly(rows, batches, step)
-
-    def _executor(self, path: str) -> BatchedExecutor | TracedExecutor:
-        if path == "batched":
-            return BatchedExecutor(self._pass, self._threads, self.choices.group)
-        assert self._traced
-        return self._traced
 
     def _mismatch(self, passes: Sequence[Pass], scores: Score, batches: Batches, step: int) -> str | None:
         self._checked_step = step

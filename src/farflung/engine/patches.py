@@ -18,14 +18,19 @@ class Patches:
 
     def __init__(self) -> None:
         self._namespaces: dict[object, _Namespace] = {owner: _Namespace(vars(owner)) for owner in _OPERATORS}
-        self._environment = dict(os.environ)
+        self._environment = _environment()
 
     def watch(self, classes: Iterable[type]) -> None:
         for kind in {base for each in classes for base in each.__mro__ if base not in self._namespaces}:
             self._namespaces[kind] = _Namespace(vars(kind))
 
     def have_changed(self) -> bool:
-        return any(each.has_changed() for each in self._namespaces.values()) or self._environment != dict(os.environ)
+        return any(each.has_changed() for each in self._namespaces.values()) or self._environment != _environment()
+
+
+def _environment() -> dict[str, str]:
+    """Leaves out the variables that torch's compiler sets for itself."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(("TORCH", "TRITON"))}
 
 
 class _Namespace:

@@ -1,4 +1,4 @@
-"""Watches a model's first step, to learn its sizes and to catch what would go silently wrong."""
+"""Watches a model's first step, to learn its size and to catch what would go silently wrong."""
 
 import contextlib
 import warnings
@@ -17,10 +17,9 @@ Draws = Literal["never", "forward", "throughout"]
 
 
 class Probe:
-    """With `measure`, it learns the sizes that batching goes by.
+    """With `measure`, it learns the size that batching goes by.
 
     Attributes:
-        largest_feature_map: the most numbers that a convolution gives for one node.
         pass_bytes: the most memory that one node's pass takes on an accelerator.
     """
 
@@ -31,10 +30,8 @@ class Probe:
         self._attributes = self._numbers()
         self._buffer_names = {name for name, _ in self._model.named_buffers()}
         self._draws = self._busy_in_backward = False
-        self._measured = [module for module in self._model.modules() if measure and isinstance(module, nn.Conv2d)]
-        self.largest_feature_map = 0
         self.pass_bytes = 0
-        self._weighs = measure and not nodes.params.is_cpu
+        self._weighs = measure
 
     @property
     def draws(self) -> Draws:
@@ -49,15 +46,8 @@ class Probe:
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
-        def note_size(module: nn.Module, inputs: object, output: object) -> None:
-            if isinstance(output, Tensor):
-                self.largest_feature_map = max(self.largest_feature_map, output.numel())
-
         generators = GlobalState(self._device)
-        with contextlib.ExitStack() as hooks:
-            for module in self._measured:
-                hooks.enter_context(module.register_forward_hook(note_size))
-            yield
+        yield
         self._draws |= generators.has_moved()
 
     @contextlib.contextmanager

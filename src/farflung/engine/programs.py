@@ -83,8 +83,9 @@ class Program:
             return self.graph.columns(self._module.forward(*inputs))
 
     def make_replay(self, grads: Sequence[Tensor], inputs: Sequence[Tensor], compile: bool) -> None:
-        if compile and not self.draws:  # The compiler would draw other numbers.
-            self.replay = compiled(self._recording, grads, [each.detach() for each in (*inputs, *self.constants)])
+        if compile:
+            examples = [each.detach() for each in (*inputs, *self.constants)]
+            self.replay = compiled(self._recording, grads, self.draws, examples)
         else:
             self.replay = interpreted(self._recording, grads, self.draws)
 

@@ -99,7 +99,7 @@ class Recorder(DispatchMode):
             if value.layout != torch.strided:
                 raise NotCapturedError("it uses a sparse tensor")
             self._nodes[value] = node
-            node.meta.update(dtype=value.dtype, shape=value.shape)
+            node.meta.update(dtype=value.dtype, shape=value.shape, stride=value.stride())
         elif isinstance(value, tuple | list):
             for index, item in enumerate(value):
                 self._bind(item, self.graph.call_function(operator.getitem, (node, index)))

@@ -18,12 +18,14 @@ Replay = Callable[..., Sequence[Tensor]]
 """Takes a node's gradients and then the recording's inputs. Fills the gradients, and gives the score's columns."""
 
 aten = torch.ops.aten
+# Inductor's forms of these are slower.
+_KEPT = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
 _SMALLEST_FOR_ONEDNN = 2**21  # Multiplications. Below that, its set-up costs more than it gains.
 _THINNEST_FOR_ONEDNN = 8  # Thinner products wait for memory, and it would copy their matrices.
 
 
 def interpreted(graph: fx.Graph, grads: Sequence[Tensor], draws: Sequence[fx.Node]) -> Replay:
-    """If any nodes `draw`, the replay takes their generator last."""
+    """If there are `draws`, the replay takes their generator last."""
     _multiply_with_onednn(graph)
     _write_gradients_in_place(graph, grads)
     if draws:
@@ -54,17 +56,46 @@ def _with_phases(graph: fx.Graph, inputs: Sequence[Any]) -> Any:
         return interpreter.run(*inputs)
 
 
-def compiled(graph: fx.Graph, grads: Sequence[Tensor], examples: Sequence[Tensor]) -> Replay:
-    run = inductor(graph, examples)
+def compiled(graph: fx.Graph, grads: Sequence[Tensor], draws: Sequence[fx.Node], examples: Sequence[Tensor]) -> Replay:
+    """Gives the same as `interpreted`, through Inductor."""
+    _multiply_with_onednn(graph)
+    samplers = [_draw_beforehand(graph, node) for node in draws]
+    noise = [sample(generator=torch.Generator()) for sample in samplers]
+    run = inductor(graph, [*examples, *noise], [*_KEPT, *filter(None, [onednn_linear])])
     count = len(grads)
 
-    def replay(*tensors: Tensor) -> Sequence[Tensor]:
+    def replay(*inputs: Any) -> Sequence[Tensor]:
+        tensors = inputs[count:-1] if samplers else inputs[count:]
         with phase("forward and backward"):
-            results: Sequence[Tensor] = run(*tensors[count:])
-        copy_each_(tensors[:count], results[-count:])
+            results: Sequence[Tensor] = run(*tensors, *(sample(generator=inputs[-1]) for sample in samplers))
+        copy_each_(inputs[:count], results[-count:])
         return results[:-count]
 
     return replay
+
+
+def _draw_beforehand(graph: fx.Graph, node: fx.Node) -> Callable[..., Tensor]:
+    """Makes a node's random numbers an input, as Inductor would draw others. Gives the function that draws them."""
+    draw: Any = node.target
+    fills = DispatchMode.mutates(draw) and len(node.all_input_nodes) == 1
+    if node.all_input_nodes and not fills:
+        raise NotImplementedError(f"{draw} cannot be compiled with the node's own random numbers")
+    options = node.args[fills:]
+    keywords = dict(node.kwargs)
+    form = node.meta["shape"], node.meta["stride"]
+    dtype = node.meta["dtype"]
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        noise = graph.placeholder(f"noise_{node.name}")
+    node.target = aten.copy_.default if fills else aten.clone.default
+    node.args = (*node.args[:fills], noise)
+    node.kwargs = {}
+
+    def sample(generator: torch.Generator) -> Tensor:
+        target = [torch.empty_strided(*form, dtype=dtype)] if fills else []
+        drawn: Tensor = draw.overloadpacket(*target, *options, **keywords, generator=generator)
+        return drawn
+
+    return sample
 
 
 def _draw_from_a_generator(graph: fx.Graph, draws: Sequence[fx.Node]) -> None:

@@ -63,7 +63,7 @@ class Stretch:
         row = node.row
         inputs = list(node.calls[0].inputs)
         call = Call(program, inputs)
-        results = []
+        results: list[Sequence[Tensor]] = []
         apply = None
         for index, [(batch, _)] in enumerate(batches.each(range(len(steps)))):
             for position, key in self._keys.items():

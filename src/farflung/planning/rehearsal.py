@@ -78,7 +78,7 @@ class Rehearsal:
         nodes = self._nodes(2)
         node_pass = NodePass(nodes, loss_on_device(self._options, nodes), 0, None)
         binder = Binder(node_pass, allowed_paths(self._options, self._device))
-        batched = BatchedExecutor(node_pass, Threads(), 2)
+        batched = BatchedExecutor(node_pass, 2)
 
         def prepare(batches: _SameBatch) -> Callable[[], object]:
             node_pass(0, batches.parts(0), 1)

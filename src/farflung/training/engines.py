@@ -26,7 +26,7 @@ def allowed_paths(options: Options, device: torch.device) -> frozenset[str]:
     on_cpu = device.type == "cpu"
     ruled_out = {
         "traced": not on_cpu or options.autocast == "fp16",
-        "batched": options.compile or (options.autocast and on_cpu),
+        "batched": on_cpu or options.compile,
         "channels_last": device.type == "mps",
     }
     paths = frozenset(path for path in PATHS if not ruled_out.get(path))
