@@ -42,10 +42,10 @@ def test_a_modules_registries_are_found():
     assert _compat.own_buffers(layer) == dict(layer.named_buffers())
     assert _compat.own_children(nn.Sequential(layer)) == {"0": layer}
     for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
-        assert not _compat.has_hooks(layer)
+        assert not any(_compat.hook_registries(layer))
         with getattr(layer, f"register_{kind}_hook")(print):
-            assert _compat.has_hooks(layer)
-            assert bool(_compat.forward_hooks(layer)) == (kind == "forward")
+            assert any(_compat.hook_registries(layer))
+            assert bool(_compat.forward_pre_hooks(layer)) == (kind == "forward_pre")
 
 
 @pytest.mark.slow

@@ -108,10 +108,9 @@ MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 own_buffers = _registry(lambda module: module.register_buffer("any", None))
 own_parameters = _registry(lambda module: module.register_parameter("any", None))
 own_children = _registry(lambda module: module.add_module("any", None))
-forward_hooks = _registry(lambda module: module.register_forward_hook(print))
 forward_pre_hooks = _registry(lambda module: module.register_forward_pre_hook(print))
 _HOOKS = (
-    forward_hooks,
+    _registry(lambda module: module.register_forward_hook(print)),
     forward_pre_hooks,
     _registry(lambda module: module.register_full_backward_hook(print)),
     _registry(lambda module: module.register_full_backward_pre_hook(print)),
@@ -120,10 +119,6 @@ _HOOKS = (
 
 def hook_registries(module: nn.Module) -> list[dict[Any, Any]]:
     return [hooks(module) for hooks in _HOOKS]
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return any(hook_registries(module))
 
 
 has_global_hooks: Callable[[], bool] = _private("torch.nn.modules.module:_has_any_global_hook", lambda: True)

@@ -163,14 +163,19 @@ class Feed:
         plain = not (self._batcher.pool or self._batcher.collate or self._batching.augmentation)
         return plain and (self._in_memory or self._windows is not None)
 
-    def stretch(self, row: int, steps: Sequence[int]) -> tuple[Batches, list[int]]:
-        """If the data `is_at_hand`: one node's batches with a row for each step, and how many samples each holds."""
+    def common_size(self, step: int) -> int | None:
+        """If the data `is_at_hand`: the samples of each node in that step, if all have one micro-batch of that size."""
+        size, *others = {len(stream.indices(step)) for stream in self._indexed}
+        return None if others or size > self._batching.micro_batch_size else size
+
+    def stretch(self, row: int, steps: Sequence[int]) -> Batches:
+        """If the data `is_at_hand`: one node's batches, with a row for each step."""
         stream = self._indexed[row]
         size = self._batching.micro_batch_size
         indices = list(map(stream.indices, steps))
         if self._windows:
-            return loaded(self._batcher.read_windows(self._windows, indices, size))[0], list(map(len, indices))
-        return IndexedBatches([stream.shard] * len(steps), indices, size, self._batcher), list(map(len, indices))
+            return loaded(self._batcher.read_windows(self._windows, indices, size))[0]
+        return IndexedBatches([stream.shard] * len(steps), indices, size, self._batcher)
 
     def remember(self, batches: int, nodes: int) -> None:
         """Keeps so many of an iterable's latest batches, for the nodes that read last. It cannot be read again."""

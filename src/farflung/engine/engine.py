@@ -103,7 +103,7 @@ class Engine:
                     "taken later steps. Pass a callback, which keeps all nodes at the same step."
                 )
 
-        if not (self._traced and self._binder and len(example) == 1 and self._fits(example)) or self._never_called:
+        if not (self._traced and self._binder and self._fits(example)) or self._never_called:
             return None
         passes = bound()
         programs = {each.calls[0].program for each in passes}

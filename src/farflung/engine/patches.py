@@ -30,7 +30,7 @@ class Patches:
 
 def _environment() -> dict[str, str]:
     """Leaves out the variables that torch's compiler sets for itself."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(("TORCH", "TRITON"))}
+    return {name: value for name, value in os.environ.items() if not name.startswith(("TORCH", "_TORCH", "TRITON"))}
 
 
 class _Namespace:

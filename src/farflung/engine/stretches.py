@@ -49,9 +49,9 @@ class Stretch:
         self._has_run_python = False
 
     @torch.no_grad()
-    def run(self, batches: Sequence[Batches], steps: Sequence[int], update: Update) -> list[Score]:
+    def run(self, batches: Callable[[int], Batches], steps: Sequence[int], update: Update) -> list[Score]:
         """Gives each step's scores. Each node's `batches` have a row for each step."""
-        results = self._threads.map(lambda each: self._run_node(each, batches[each.row], steps, update), self._passes)
+        results = self._threads.map(lambda each: self._run_node(each, batches(each.row), steps, update), self._passes)
         if self._has_run_python:
             self._require_same()
         columns = [torch.stack(each, 1).unbind() for each in zip(*results, strict=True)]

@@ -104,7 +104,7 @@ def make_engine(job: Job, replica: Replica, data: RunData, observer: Observer) -
     nodes = replica.nodes
     paths = engines.allowed_paths(job.options, nodes.params.device)
     if job.optimizer and nodes.identical and amplifies_rounding(replica.ctx.optimizers.first):
-        paths = frozenset()  # Which nodes take a fast path, and so how they round, depends on the layout.
+        paths = paths if "traced" in paths else frozenset()  # How a batch of nodes rounds depends on the layout.
     return engines.make_engine(job.options, nodes, replica.ctx.threads, data.batcher, paths, observer)
 
 

@@ -4,9 +4,8 @@ The result has the same bits as steps that all nodes take together.
 """
 
 import collections
-import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,6 @@ from numpy.typing import NDArray
 from farflung.data.feed import Feed
 from farflung.engine.engine import Engine
 from farflung.engine.losses import Score
-from farflung.engine.node_pass import Batches
 from farflung.engine.stretches import Stretch
 from farflung.strategies.core import Stage
 from farflung.strategies.parts.stages import Clip, Step
@@ -59,29 +57,24 @@ class Lookahead:
         rates_at: Callable[[int], list[float]],
     ) -> None:
         """Goes from the step `first` to one after which something looks at the nodes, if the engine can."""
+        began = time.perf_counter()
+        size = self._feed.common_size(first) if self._possible and self._engine.only_replays(first) else None
+        if size is None:
+            return
         steps = list[int]()
-        for step in itertools.islice(itertools.count(first), _MOST_STEPS if self._possible else 0):
-            if needs_gradients(step) or not self._engine.only_replays(step):
+        for step in range(first, first + _MOST_STEPS):
+            if needs_gradients(step) or not self._engine.only_replays(step) or self._feed.common_size(step) != size:
                 break
             steps.append(step)
             if is_watched(step) or not all(isinstance(each, Stage) and each.rests_at(step) for each in self._others):
                 break
-        if len(steps) < 2:
-            return
-        began = time.perf_counter()
-        data = [self._feed.stretch(row, steps) for row in range(len(self._ctx.nodes))]
-        batches, samples = zip(*data, strict=True)
-        alike = [len(set(sizes)) == 1 and sizes[0] == samples[0][0] for sizes in zip(*samples, strict=True)]
-        steps = steps[: [*alike, False].index(False)]
-        stretch = self._engine.stretch(batches[0].parts(0)) if len(steps) > 1 else None
+        stretch = self._engine.stretch(self._feed.stretch(0, [first]).parts(0)) if len(steps) > 1 else None
         if stretch:
-            scores = self._run(stretch, batches, steps, [*map(rates_at, steps)])
+            scores = self._run(stretch, steps, [*map(rates_at, steps)])
             seconds = (time.perf_counter() - began) / len(steps)
-            self.taken.extend(TakenStep(samples[0][0] * len(batches), each, seconds) for each in scores)
+            self.taken.extend(TakenStep(size * len(self._ctx.nodes), each, seconds) for each in scores)
 
-    def _run(
-        self, stretch: Stretch, batches: Sequence[Batches], steps: list[int], rates: list[list[float]]
-    ) -> list[Score]:
+    def _run(self, stretch: Stretch, steps: list[int], rates: list[list[float]]) -> list[Score]:
         ctx = self._ctx
         clip = self._local[0]
         assert isinstance(clip, Clip)
@@ -95,4 +88,4 @@ class Lookahead:
 
             return apply
 
-        return stretch.run(batches, steps, update)
+        return stretch.run(lambda row: self._feed.stretch(row, steps), steps, update)
