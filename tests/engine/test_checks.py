@@ -123,7 +123,7 @@ def run_both(make, shape=(6,), **options):
 
 
 NOT_CAPTURED = {
-    "an outer dict": (features_in_a_dict, "it changes a lasting dict"),
+    "an outer dict": (features_in_a_dict, "it changes a dict with the keys ['hidden']"),
     "a global": (counting_in_a_global, "it changes CALLS"),
     "a loss with a buffer": (lambda: (perceptron(), Centred()), "it writes to a tensor that is neither a buffer"),
     "an operator of the user's": (with_own_operator, "it calls farflung_tests.counted"),
@@ -214,6 +214,54 @@ def test_a_value_that_keeps_changing_ends_the_captures_at_the_same_step_after_a_
         resumed = run("broken", 6, 12)
     assert resumed.summary["engine"] == whole.summary["engine"]
     assert_same(resumed.model.state_dict(), whole.model.state_dict(), 0)
+
+
+class Averaging(nn.Sequential):
+    def __init__(self):
+        super().__init__(*perceptron())
+        self.register_buffer("mean", torch.zeros(6, dtype=torch.float64))
+
+    def forward(self, inputs):
+        self.mean.data = 0.9 * self.mean + 0.1 * inputs.mean(0)
+        return super().forward(inputs - self.mean)
+
+
+def test_a_buffer_whose_data_is_assigned_keeps_the_loops_values():
+    assert not run_both(lambda: (Averaging(), None))["traced"]
+
+
+def test_one_hot_labels_are_traced():
+    def loss(model, batch):
+        return functional.mse_loss(model(batch[0]), functional.one_hot(batch[1], 3).double())
+
+    assert run_both(lambda: (perceptron(), loss))["traced"]
+
+
+def test_an_attribute_that_only_one_node_gets_is_followed():
+    def loss(model, batch):
+        return cross_entropy(model, batch) * vars(model).get("weight", 1)
+
+    def run(engine):
+        callback = lambda info: info.step == 4 and setattr(info.modules[2], "weight", 0.5)  # noqa: E731
+        return train(perceptron(), points(64), loss=loss, callback=callback, engine=engine, optimizer="sgd").model
+
+    with pytest.warns(UserWarning, match="changed only some nodes' modules"):
+        assert_same(run("auto").state_dict(), run("loop").state_dict())
+
+
+def test_a_schedule_that_sets_what_the_loss_reads_is_called_in_step():
+    weight = torch.ones(())
+
+    def schedule(done):
+        weight.fill_(1 / (1 + done))
+        return 1.0
+
+    def run(engine):
+        options = {"strategy": farflung.FedAvg(h=8), "max_steps": 8, "optimizer": "sgd", "schedule": schedule}
+        loss = lambda model, batch: cross_entropy(model, batch) * weight  # noqa: E731
+        return train(perceptron(), points(64), loss=loss, engine=engine, **options).model.state_dict()
+
+    assert_same(run("auto"), run("loop"))
 
 
 class Lazy(nn.Sequential):

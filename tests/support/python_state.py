@@ -4,6 +4,7 @@ Each function makes fresh state. It gives a factor on the loss, from the logits,
 Patches are entered into `patches`, which the caller closes.
 """
 
+import collections
 import functools
 import itertools
 import os
@@ -227,6 +228,59 @@ def environment(patches):
     return lambda logits: float(os.environ.get("LOSS_FACTOR", "1")), change
 
 
+def missing_key(patches):
+    state = {}
+
+    def factor(logits):
+        try:
+            return state["factor"]
+        except KeyError:
+            return 1
+
+    return factor, lambda: state.update(factor=0.5)
+
+
+def missing_attribute(patches):
+    def factor(logits):
+        return getattr(factor, "value", 1)
+
+    return factor, lambda: setattr(factor, "value", 0.5)
+
+
+def sentinel(patches):
+    first = type("Phase", (), {})()
+    phase = first
+
+    def change():
+        nonlocal phase
+        phase = type(first)()
+
+    return lambda logits: 1 if phase is first else 0.5, change
+
+
+def order_of_keys(patches):
+    factors = collections.OrderedDict(first=1, second=0.5)
+    return lambda logits: next(iter(factors.values())), lambda: factors.move_to_end(next(iter(factors)))
+
+
+def cached_settings(patches):
+    @functools.cache
+    def settings():
+        return {"factor": 1}
+
+    return lambda logits: settings()["factor"], lambda: settings().update(factor=0.5)
+
+
+def assigned_data(patches):
+    mean = torch.ones((), dtype=torch.float64)
+
+    def late(logits):
+        mean.data = (mean + logits.detach().sigmoid().mean()) / 2
+        return mean.clone()
+
+    return switched(late)
+
+
 def hook_on_all_modules(patches):
     def scale(module, inputs, output):
         return output * 0.9 if type(module) is nn.Linear else None
@@ -265,6 +319,18 @@ def lookup(logits, limit):
     return logits[(logits[0, 0] - logits[1, 0] > limit).long().view(1) * 99]
 
 
+def unused_lookup(logits, limit):
+    logits.index_select(0, (logits[0, 0] - logits[1, 0] > limit).long().view(1) * 99)
+    return logits
+
+
+def invalid_distribution(logits, limit):
+    try:
+        return torch.distributions.Normal(0, limit - logits[0, 0] + logits[1, 0]).scale
+    except ValueError as error:
+        raise RuntimeError from error
+
+
 STATES = [
     *(flag, global_number, closure_cell, class_attribute, default_argument, flag_that_the_loss_clears),
     *(growing_dict, growing_list, growing_set, list_that_is_cleared, list_that_is_kept),
@@ -280,6 +346,6 @@ STATES = [
     patched(torch.Tensor, "cos", lambda logits: logits.cos().mean()),
     patched(torch.Tensor, "__truediv__", lambda logits: (logits.sigmoid() / 2).mean()),
     patched(torch, "relu", lambda logits: functional.relu(logits + 1).mean()),
-    caught(cholesky),
-    caught(lookup),
+    *(missing_key, missing_attribute, sentinel, order_of_keys, cached_settings, assigned_data),
+    *map(caught, (cholesky, lookup, unused_lookup, invalid_distribution)),
 ]

@@ -4,9 +4,10 @@ import contextlib
 import logging
 import math
 import operator
+import os
 import pkgutil
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -143,8 +144,11 @@ def has_global_optimizer_hooks() -> bool:
 _script = _private("torch.jit:script", None)  # Public, but on its way out.
 
 
-def without_python(graph: fx.Graph) -> Callable[..., Any]:
-    """A graph of operators, as one call that does not hold Python's lock. Nothing is fused."""
+def without_python(graph: fx.Graph, kept: Sequence[fx.Node]) -> Callable[..., Any]:
+    """A graph of operators, as one call that does not hold Python's lock. Nothing is fused.
+
+    Nodes whose results are not used are dropped, unless they are `kept`.
+    """
 
     def spelled_out(value: Any) -> Any:
         is_special = isinstance(value, float) and not math.isfinite(value)
@@ -159,7 +163,7 @@ def without_python(graph: fx.Graph) -> Callable[..., Any]:
     # To let go of an input, the interpreter would take Python's lock each time. So it hands them all back.
     [output] = graph.find_nodes(op="output")
     [results] = output.args
-    output.args = ((results, tuple(graph.find_nodes(op="placeholder"))),)
+    output.args = ((results, (*graph.find_nodes(op="placeholder"), *kept)),)
     with warnings.catch_warnings(action="ignore"):
         script = _script(fx.GraphModule({}, graph)).forward
     output.args = (results,)
@@ -213,15 +217,12 @@ def strict_dynamo(most_captures: int) -> Iterator[None]:
         trace_numpy=False,
         ignore_logger_methods=said_once,
     )
-    # Dynamo's first capture would turn the validation of distributions off for good.
-    distribution = torch.distributions.Distribution
-    validates = distribution._validate_args
-    distribution.set_default_validate_args(False)
-    try:
-        with patch:
-            yield
-    finally:
-        distribution.set_default_validate_args(validates)
+    # Dynamo's first use turns the validation of distributions off for good.
+    validates = torch.distributions.Distribution._validate_args
+    pkgutil.resolve_name("torch._dynamo.eval_frame:TorchPatcher").patch()
+    torch.distributions.Distribution.set_default_validate_args(validates)
+    with patch:
+        yield
 
 
 def is_higher_order(target: object) -> bool:
@@ -232,9 +233,22 @@ def _being_captured() -> Any:
     return pkgutil.resolve_name("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx().output
 
 
-def classes_read() -> set[type]:
-    """For a backend of Dynamo: gives the classes of the objects that the code has used."""
-    return set(map(type, _being_captured().side_effects.keepalive))
+def objects_read() -> list[Any]:
+    """For a backend of Dynamo: gives the Python objects that the code has used, and those through which it got them."""
+    output = _being_captured()
+    scope = {"L": output.local_scope, "G": output.global_scope}
+    scope |= pkgutil.resolve_name("torch._dynamo.guards:_get_closure_vars")()
+    sources = [guard.originating_source for guard in output.guards]
+    expressions = set()
+    while sources:
+        source = sources.pop()
+        expressions.add(source.name() if callable(source.name) else source.name)
+        sources += filter(None, [getattr(source, "base", None)])
+    found = list(output.side_effects.keepalive)
+    for expression in expressions:
+        with contextlib.suppress(Exception):  # Some guards are on torch's state, and name no object.
+            found.append(eval(expression, scope))
+    return found
 
 
 def lasting_effects() -> Iterator[str]:
@@ -248,13 +262,22 @@ def lasting_effects() -> Iterator[str]:
     objects = {id(each): each for each in effects.keepalive}
     for key, variable in effects.id_to_variable.items():
         is_new = type(variable.mutation_type).__name__.endswith("New")
-        if is_new or not effects.is_modified(variable):
+        is_torchs = type(variable).__name__ == "TorchFunctionModeStackVariable"  # As after `with torch.device(...)`.
+        if is_new or is_torchs or not effects.is_modified(variable):
             continue
         stores = effects.store_attr_mutations.get(variable, {})
         if not _ends_as_it_began(objects.get(key), variable, stores):
-            names = [name for name in stores if name != "cell_contents"]
-            kind = "nonlocal variable" if stores else f"lasting {type(objects.get(key)).__name__}"
-            yield f"changes {names[0]}" if names else f"changes a {kind}"
+            yield f"changes {_described(objects.get(key), stores)}"
+
+
+def _described(value: object, stores: dict[str, Any]) -> str:
+    if "cell_contents" in stores:
+        return "a nonlocal variable"
+    if stores:
+        return str(next(iter(stores)))
+    if isinstance(value, dict):
+        return f"a dict with the keys {list(value)[:3]}, as assigning to a buffer or a batch does"
+    return f"a lasting {type(value).__name__}"
 
 
 def _ends_as_it_began(value: Any, variable: Any, stores: dict[str, Any]) -> bool:
@@ -291,6 +314,11 @@ def inductor(graph: fx.Graph, examples: Sequence[Tensor], kept: Sequence[Any]) -
     finally:
         lowering.lowerings.update(before)
     return compiled
+
+
+def raw_environment() -> Mapping[bytes, bytes]:
+    """Gives the environment's variables without decoding each, which would take a tenth of a small step."""
+    return getattr(os.environb, "_data", os.environb)
 
 
 def xla_is_open() -> bool:

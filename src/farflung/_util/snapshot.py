@@ -12,7 +12,7 @@ import random
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,15 +38,17 @@ class Snapshot:
     """Follows attributes, containers, closures and globals from some roots. It does not enter libraries' objects.
 
     A node's copy of the model shares its functions and classes with the other copies. So a snapshot of a module ends
-    at those, unless it is told to `enter_code`.
+    at those, unless it is told to `enter_code`. It leaves out the objects whose ids are in `skip`.
     """
 
-    def __init__(self, roots: Iterable[tuple[str, object]], enter_code: bool = False) -> None:
+    def __init__(
+        self, roots: Iterable[tuple[str, object]], enter_code: bool = False, skip: Collection[int] = ()
+    ) -> None:
         self._enter_code, self._records = enter_code, list[_Record]()
         waiting, seen = collections.deque((name, root, 0) for name, root in roots), dict[int, object]()
         while waiting:
             name, value, depth = waiting.popleft()
-            if not (isinstance(value, _ATOMS) or id(value) in seen or depth > _DEEPEST):
+            if not (isinstance(value, _ATOMS) or id(value) in seen or id(value) in skip or depth > _DEEPEST):
                 seen[id(value)] = value
                 deeper = depth + (not isinstance(value, nn.Module))
                 waiting.extend((*entry, deeper) for entry in self._visit(name, value))

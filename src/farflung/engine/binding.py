@@ -61,11 +61,12 @@ class Binder:
         if self._capture.patches.have_changed():
             self._times_patched += 1
             self._capture = Capture(self._loss)
+            self._programs.clear()
 
     def bind(self, row: int, parts: Parts) -> Pass:
         """Changes nothing that the user's code could notice."""
         if self._times_patched > MOST_GRAPHS:
-            raise NotCapturedError(f"a method, an operator or the environment has changed {MOST_GRAPHS} times")
+            raise NotCapturedError(f"an object that it uses has been replaced or got new names {MOST_GRAPHS} times")
         if has_global_hooks():
             raise NotCapturedError("a hook is registered for all modules")
         if any(map(has_gradient_hooks, self._nodes.parameters[row])):
@@ -77,7 +78,9 @@ class Binder:
         graph, inputs = self._capture(self._nodes.modules[row], batch, samples)
         if graph.digest not in self._programs:
             if graph.digest not in self._digests and len(self._digests) == MOST_GRAPHS:
-                raise NotCapturedError(f"it has changed its graph {MOST_GRAPHS} times")
+                raise NotCapturedError(
+                    f"it has changed its graph {MOST_GRAPHS} times. Keep a number that changes often in a tensor"
+                )
             self._programs[graph.digest] = Program(graph, inputs, trained, self._own(row, batch), self._paths)
             if graph.digest not in self._digests:
                 self._digests.append(graph.digest)

@@ -5,6 +5,7 @@ stands for a call only if all its guards hold for that call. Dynamo's own way of
 """
 
 import contextlib
+import functools
 import hashlib
 import logging
 import re
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from farflung._util import _compat
+from farflung._util.snapshot import is_users_module
 from farflung.engine.losses import Loss, SafeScore, Score, score
 from farflung.engine.patches import Patches, patched_operators
 from farflung.errors import first_line
@@ -26,6 +28,7 @@ from farflung.errors import first_line
 _OPERATORS = ("torch", "_operator", "builtins", "math", "einops")
 _CHANGES_A_GENERATOR = re.compile("seed|rng_state")
 _MOST_CAPTURES = 32
+_CACHED_FUNCTION = type(functools.cache(print))
 
 
 class NotCapturedError(Exception):
@@ -90,7 +93,7 @@ class Capture:
         if module not in self._graphs:
             if not all(type(each) in (Tensor, nn.Parameter) for each in inputs):
                 raise NotCapturedError("it computes with a subclass of Tensor")
-            self.patches.watch(module.meta["classes"])
+            self.patches.watch(module.meta.pop("read"))
             self._graphs[module] = Graph(outputs, metrics, is_safe)
         return self._graphs[module], inputs
 
@@ -118,15 +121,22 @@ def _keep(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
     """A backend for Dynamo whose compiled function computes nothing, and only tells what it was called with."""
     for effect in _compat.lasting_effects():
         raise NotCapturedError(f"it {effect}")
+    read = _compat.objects_read()
+    for function in filter(_is_users_cache, read):  # Dynamo would call what it wraps.
+        raise NotCapturedError(f"it calls {function.__name__}, which has a cache")
     patched = patched_operators()
     for part in module.modules():
         for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
             _require_an_operator(node)
             _require_unpatched(node, patched)
-    module.meta["classes"] = _compat.classes_read()
+    module.meta["read"] = read
     *_, output = module.graph.nodes
     count = len(output.args[0])
     return lambda *inputs: [_Output(module, position, inputs) for position in range(count)]
+
+
+def _is_users_cache(value: Any) -> bool:
+    return type(value) is _CACHED_FUNCTION and is_users_module(value.__module__)
 
 
 def _require_an_operator(node: fx.Node) -> None:

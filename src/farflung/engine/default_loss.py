@@ -29,7 +29,7 @@ class DefaultLoss:
     def __call__(self, model: nn.Module, batch: Any) -> Any:
         if isinstance(batch, Mapping):
             return self._models_own(model, batch)
-        if not (isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[1], Tensor)):
+        if not (isinstance(batch, (tuple, list)) and len(batch) == 2 and isinstance(batch[1], Tensor)):
             raise BadInputError("A sample must be (input, target) or a dict. For others, pass loss=fn(model, batch).")
         inputs, targets = batch
         logits = classes_second(model(inputs), targets)

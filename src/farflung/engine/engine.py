@@ -192,18 +192,26 @@ class Engine:
         try:
             return self._binder.bind(row, parts)
         except NotCapturedError as error:
-            choices.not_captured = str(error)
+            self._end_capturing(step, str(error))
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            choices.not_captured = f"its graph raised {_described(error)}"
+            self._end_capturing(step, f"its graph raised {_described(error)}")
+        return None
+
+    def give_up_capturing(self, step: int, reason: str) -> None:
+        """Takes the loop for the rest of the run, between two steps."""
+        with self._fallbacks_told(step):
+            self._end_capturing(step, reason)
+
+    def _end_capturing(self, step: int, reason: str) -> None:
+        choices = self.choices
+        choices.not_captured = reason
         in_use = [path for path in PATHS if choices.uses(path)]
         if not in_use:
-            self._settings.tell(f"The nodes run one by one, as their code cannot be captured: {choices.not_captured}.")
-        self._give_up(in_use, step, f"the loss or the model can no longer be captured: {choices.not_captured}")
+            self._settings.tell(f"The nodes run one by one, as their code cannot be captured: {reason}.")
         choices.drop(set(PATHS))
-        self._follow_choices()
-        return None
+        self._give_up(in_use, step, f"the loss or the model can no longer be captured: {reason}")
 
     def _call_once(self, row: int, parts: Parts) -> None:
         """Lets a module set itself up after a resume, as it did in the first step of the run."""

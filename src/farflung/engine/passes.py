@@ -1,4 +1,4 @@
-"""Two passes over a captured graph that speed up convolutions. Each says whether it has changed the graph.
+"""Passes over a captured graph. Two speed up convolutions, and say whether they have changed the graph.
 
 Dynamo has left a tensor without values on each node. Its strides are those of plain PyTorch, and its version counts
 the writes to its memory, also those through a view.
@@ -28,6 +28,20 @@ _ANY_FORMAT = (
     *(functional.relu6, functional.silu, torch.sigmoid, torch.tanh, "sigmoid", "tanh"),
     *(operator.add, operator.mul, torch.add, torch.cat),
 )
+
+
+def spell_out_one_hot(graph: fx.Graph) -> None:
+    """torch's own reads the labels' range in Python, which no recording can do."""
+    for node in graph.find_nodes(op="call_function", target=functional.one_hot):
+        classes = node.kwargs.get("num_classes", node.args[-1])
+        if isinstance(classes, int) and classes > 0 and node.args:
+            node.target = _one_hot
+            node.args = node.args[0], classes
+            node.kwargs = {}
+
+
+def _one_hot(labels: Tensor, classes: int) -> Tensor:
+    return labels.new_zeros(*labels.shape, classes).scatter(-1, labels.unsqueeze(-1), 1)
 
 
 def pool_first(graph: fx.Graph) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from farflung._util._compat import copy_each_
 from farflung._util.randomness import preserved_globals
 from farflung.engine.capture import Graph, NotCapturedError
-from farflung.engine.passes import PASSES
+from farflung.engine.passes import PASSES, spell_out_one_hot
 from farflung.engine.recording import Recorder
 from farflung.engine.replay import Replay, compiled, interpreted
 
@@ -44,6 +44,7 @@ class Program:
         self.is_checked = False
         self._device = trained[0].device
         operators = copy.deepcopy(graph.module.graph)
+        spell_out_one_hot(operators)
         self.passes = [name for name, apply in PASSES.items() if name in paths and apply(operators)]
         self._module = fx.GraphModule(graph.module, operators)
         positions = {id(tensor): position for position, tensor in enumerate(inputs)}
@@ -51,12 +52,18 @@ class Program:
         if sum(tensor.requires_grad for tensor in inputs) != len(self.weights):
             raise NotCapturedError("it takes the gradient of a tensor that is no weight of the node")
         recorder = Recorder(inputs, [positions[key] for key in own if key in positions])
+        memories = [tensor.data for tensor in inputs]
         try:
             with preserved_globals(self._device):
                 self._record(recorder, inputs, trained)
         finally:
+            moved = [(each, old) for each, old in zip(inputs, memories, strict=True) if _place(each) != _place(old)]
+            for tensor, memory in moved:
+                tensor.data = memory
             for position, original in recorder.originals.items():
-                inputs[position].data.copy_(original)
+                memories[position].copy_(original)
+        if moved:
+            raise NotCapturedError("it assigns a tensor's .data, or changes its shape. Use copy_ for a buffer")
         self.written = sorted(recorder.originals)
         self.constants = recorder.constants
         self.draws = recorder.draws
@@ -93,6 +100,10 @@ class Program:
         """Whether a node's weights are where the recorded node's were."""
         found = map(inputs.__getitem__, self.weights.values())
         return all(map(operator.is_, found, map(trained.__getitem__, self.weights)))
+
+
+def _place(tensor: Tensor) -> object:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 class Call(NamedTuple):

@@ -56,7 +56,7 @@ class Recorder(DispatchMode):
         if func.namespace != "aten":
             raise NotCapturedError(f"it calls {func}")
         if _reads_values(func, args):
-            raise NotCapturedError(f"{func} makes the next steps depend on a tensor's values")
+            raise NotCapturedError(f"it reads a tensor's values, as .item() or a boolean mask does ({func})")
         for tensor in args[3:5] if func in _BATCH_NORMS and args[5] else self.written_by(func, args, kwargs):
             self._note_write(tensor)
         if func is aten.detach.default:

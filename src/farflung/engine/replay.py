@@ -30,13 +30,31 @@ def interpreted(graph: fx.Graph, grads: Sequence[Tensor], draws: Sequence[fx.Nod
     _write_gradients_in_place(graph, grads)
     if draws:
         _draw_from_a_generator(graph, draws)
-    quick = without_python(graph)
+    quick = without_python(graph, _needed_though_unused(graph, draws))
 
     def replay(*inputs: Any) -> Sequence[Tensor]:
         results: Sequence[Tensor] = _with_phases(graph, inputs) if is_tracing() else quick(*inputs)
         return results
 
     return replay
+
+
+def _needed_though_unused(graph: fx.Graph, draws: Sequence[fx.Node]) -> list[fx.Node]:
+    """A draw moves the generator, and an index may raise, also if nothing uses the result."""
+    used = set[fx.Node]()
+    for node in reversed(graph.nodes):
+        if node.op == "output" or _writes(node) or not used.isdisjoint(node.users):
+            used.add(node)
+    unused = [node for node in graph.nodes if node not in used and "dtype" in node.meta]
+    return [node for node in unused if node in draws or any(map(_holds_indices, node.all_input_nodes))]
+
+
+def _writes(node: fx.Node) -> bool:
+    return hasattr(node.target, "overloadpacket") and DispatchMode.mutates(node.target)
+
+
+def _holds_indices(node: fx.Node) -> bool:
+    return node.meta.get("dtype") in (torch.int32, torch.int64)
 
 
 def _with_phases(graph: fx.Graph, inputs: Sequence[Any]) -> Any:
@@ -126,9 +144,7 @@ def _write_gradients_in_place(graph: fx.Graph, grads: Sequence[Tensor]) -> None:
     results = output.args[0]
     output.args = (results[: -len(grads)],)
     order = {node: place for place, node in enumerate(graph.nodes)}
-    writes = [
-        node for node in graph.nodes if getattr(node.target, "namespace", "") and DispatchMode.mutates(node.target)
-    ]
+    writes = list(filter(_writes, graph.nodes))
     earliest = writes[-1] if writes else graph.find_nodes(op="placeholder")[-1]
     for index, (grad, result) in enumerate(zip(grads, results[-len(grads) :], strict=True)):
         with graph.inserting_before(first):

@@ -11,6 +11,7 @@ from farflung._util.randomness import CPU
 from farflung._util.threads import split_evenly
 from farflung._util.trees import tensor_bytes
 from farflung.errors import BadInputError, format_bytes
+from farflung.nodes.alignment import is_aligned
 from farflung.placement.mesh import Mesh
 from farflung.planning.account import BYTES_PER_PROCESS, Memory, on_one_device
 from farflung.planning.estimate import Estimate
@@ -124,10 +125,13 @@ class Fit:
     def _overhead(self, held: int) -> int:
         estimate = self._estimate
         rows = estimate.rows_for(held)
-        # The engine keeps a backup of each node's buffers. The consensus model has its own, and its rounded weights.
+        # The engine may keep a backup of each node's buffers.
+        # The consensus model has its own, and its rounded weights.
         overhead = (rows + 1) * estimate.buffer_bytes + estimate.rounded_bytes
         if self._room.is_host:
             overhead += rows * self._module_bytes
+        else:
+            overhead += ((1 if estimate.strategy.identical else rows) + 1) * self._realigned_bytes
         if self._room.starts_processes:
             overhead += BYTES_PER_PROCESS
         parts = self._job.parts if self._job else None
@@ -135,6 +139,14 @@ class Fit:
             owned = [estimate.model.get_parameter(name) for name in parts.owners]
             overhead += tensor_bytes(owned) // parts.devices
         return overhead
+
+    @functools.cached_property
+    def _realigned_bytes(self) -> int:
+        """On a GPU, a module has its own copy of each tensor that is not aligned in the row."""
+        layout = self._estimate.layout
+        views = layout.views(torch.empty(layout.size, dtype=layout.row_dtype, device="meta"))
+        pairs = zip(views, layout.dtypes, strict=True)
+        return tensor_bytes([view for view, dtype in pairs if dtype == view.dtype and not is_aligned(view)])
 
     @functools.cached_property
     def _module_bytes(self) -> int:

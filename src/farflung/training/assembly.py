@@ -143,7 +143,7 @@ def make_monitors(
         diagnostics = Diagnostics(nodes, comm, options.diagnostics_per_layer)
         monitors.callbacks.append(Diagnosis(options.diagnostics_interval, diagnostics, nodes))
     if observer.wants_steps:
-        users = UsersCallback(job, data.length, world, observer, replica, metrics, load_consensus)
+        users = UsersCallback(job, data.length, world, observer, replica, engine, metrics, load_consensus)
         monitors.callbacks.append(users)
     monitors.callbacks.append(EarlyEnd(ends_here, monitors.validation))
     monitors.callbacks.append(Logging(options.log_interval, metrics))

@@ -4,13 +4,27 @@ import contextlib
 from collections.abc import Iterator
 
 from farflung._util._compat import own_children, own_parameters
+from farflung._util.snapshot import Snapshot
+from farflung.engine.engine import Engine
 from farflung.engine.guards import address_of, checksum_of_bits
 from farflung.errors import BadInputError
 from farflung.nodes.nodes import Nodes
 
 
 @contextlib.contextmanager
-def modules_lent(nodes: Nodes) -> Iterator[None]:
+def modules_lent(engine: Engine, step: int) -> Iterator[None]:
+    """Inside it, a callback may change the modules of the engine's nodes."""
+    watched = engine.nodes.modules if engine.choices.paths else []
+    snapshots = [Snapshot([("", module)], skip=set(map(id, module.buffers()))) for module in watched]
+    with _rows_kept_valid(engine.nodes):
+        yield
+    # The guards that Dynamo lacks are kept for one node's module only.
+    if len({tuple(snapshot.changed()) for snapshot in snapshots}) > 1:
+        engine.give_up_capturing(step, "the callback has changed only some nodes' modules")
+
+
+@contextlib.contextmanager
+def _rows_kept_valid(nodes: Nodes) -> Iterator[None]:
     """Takes changed weights into the rows. Takes back, and refuses, a change that the rows cannot follow."""
     parameters = [each for module in nodes.modules for each in module.named_parameters()]
     flags = [parameter.requires_grad for _, parameter in parameters]

@@ -33,7 +33,7 @@ class TakenStep(NamedTuple):
 class Lookahead:
     """`taken` holds the steps whose local part is done. The other stages and the metrics have yet to run."""
 
-    def __init__(self, engine: Engine, pipeline: Pipeline, feed: Feed) -> None:
+    def __init__(self, engine: Engine, pipeline: Pipeline, feed: Feed, has_users_schedule: bool) -> None:
         self._engine = engine
         self._ctx = pipeline.ctx
         self._feed = feed
@@ -44,6 +44,7 @@ class Lookahead:
         self._possible = (
             [type(stage) for stage in self._local] == LOCAL_STAGES
             and feed.is_at_hand
+            and not has_users_schedule  # It would be called early, and may change what the loss reads.
             and nodes.layout.size <= _MOST_WEIGHTS
             and not (nodes.identical or nodes.narrow)
             and self._ctx.optimizers.can_step_alone

@@ -69,7 +69,7 @@ class Trainer:
         self.monitors = assembly.make_monitors(
             job, world, observer, self.replica, self.consensus, self.engine, self.data, self.checkpointer, ends_here
         )
-        self._lookahead = Lookahead(self.engine, self.replica.pipeline, self.data.feed)
+        self._lookahead = Lookahead(self.engine, self.replica.pipeline, self.data.feed, callable(job.options.schedule))
         self._tokens = TokenCount(
             job.datasets.text.input_shape[0] if job.datasets.text else None, self.replica.nodes.placement
         )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from farflung._util.randomness import preserved_globals
 from farflung.comm.roll_call import all_arrive
 from farflung.comm.world import World
+from farflung.engine.engine import Engine
 from farflung.errors import BadInputError
 from farflung.monitoring.callbacks import Callback, StepReport
 from farflung.monitoring.metrics import MetricsLog
@@ -37,6 +38,7 @@ class UsersCallback(Callback):
     world: World
     observer: Observer
     replica: Replica
+    engine: Engine
     metrics: MetricsLog
     load_consensus: Callable[[], Consensus]
     has_failed: bool = False
@@ -122,7 +124,7 @@ class LocalAccess:
         if not self._has_lent_modules:
             self._has_lent_modules = True
             self._owner.has_lent_modules = True
-            self._exits.enter_context(modules_lent(self._owner.replica.nodes))
+            self._exits.enter_context(modules_lent(self._owner.engine, self._step))
         return list(self._owner.replica.nodes.modules)
 
     def _require_all_processes(self) -> None:
