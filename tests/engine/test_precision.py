@@ -80,7 +80,7 @@ def test_all_nodes_share_one_compiled_graph_and_get_the_same_weights():
 
     graphs = counters["stats"]["unique_graphs"]
     compiled = train(Model(*perceptron()), points(96), compile=True, num_nodes=12).model
-    assert counters["stats"]["unique_graphs"] == graphs + 2  # The model's and the optimizer's.
+    assert counters["stats"]["unique_graphs"] == graphs + 1
     torch.testing.assert_close(compiled.state_dict(), train(perceptron(), points(96), num_nodes=12).model.state_dict())
 
 

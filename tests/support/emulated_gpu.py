@@ -76,7 +76,8 @@ class Gpus:
                 start(thread)
 
         threading.Thread.run = run
-        Rules(gpus).__enter__()
+        gpus.rules = Rules(gpus)  # torch 2.9 crashes if only its stack of modes holds one.
+        gpus.rules.__enter__()
         return gpus
 
     def resolve(self, device):
@@ -317,6 +318,10 @@ class Rules(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls):
         return False
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # Or torch 2.9 captures nothing.
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__

@@ -100,6 +100,11 @@ def _joins(node: fx.Node, region: dict[fx.Node, None]) -> bool:
 
 def _may_copy(graph: fx.Graph, region: dict[fx.Node, None]) -> bool:
     """Whether only the region writes to its tensors, and only before they leave it. A copy would miss other writes."""
+    # torch 2.9 does not count these writes.
+    assigned = [_example(node.all_input_nodes[0]) for node in graph.nodes if node.target is operator.setitem]
+    memories = [_example(node).untyped_storage() for node in region]
+    if any(tensor.untyped_storage() is memory for tensor in assigned for memory in memories):
+        return False
     writes = collections.Counter[int]()
     for node in graph.nodes:
         if node in region:
