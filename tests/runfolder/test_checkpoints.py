@@ -109,13 +109,15 @@ def test_ctrl_c_to_the_parent_alone_saves_and_leaves_no_process(tmp_path):
         workers.update(set(psutil.Process().children()) - others)
         signal_at(3, signal.SIGINT)(info)
 
+    # The default momentum goes by the run's length, and the step at which the workers stop goes by the clock.
+    strategy = farflung.DiLoCo(h=5, outer_momentum=0.5)
     with pytest.raises(KeyboardInterrupt, match="Continue with"):
-        run(tmp_path, processes=2, max_steps=1000, callback=interrupt)
+        run(tmp_path, strategy=strategy, processes=2, max_steps=1000, callback=interrupt)
     assert [worker.is_running() for worker in workers] == [False, False]
     (step,) = kept(tmp_path)
     assert [row["step"] for row in rows(tmp_path)] == list(range(1, step + 1))
-    resumed = run(tmp_path, resume=True, max_steps=step + 6)
-    assert_same_run(resumed, run(max_steps=step + 6, schedule_steps=1000), 1e-10)
+    resumed = run(tmp_path, strategy=strategy, resume=True, max_steps=step + 6)
+    assert_same_run(resumed, run(strategy=strategy, max_steps=step + 6, schedule_steps=1000), 1e-10)
 
 
 @pytest.mark.slow

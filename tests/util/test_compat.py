@@ -23,7 +23,9 @@ def private(names):
 
 def test_only_compat_uses_a_private_name_of_another_library():
     used, defined = set(), set()
-    for node in (node for path in SOURCES if path.stem != "_compat" for node in ast.walk(ast.parse(path.read_text()))):
+    for node in (
+        node for path in SOURCES if "_compat" not in path.stem for node in ast.walk(ast.parse(path.read_text()))
+    ):
         if isinstance(node, ast.Attribute):
             own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
             (defined if own else used).add(node.attr)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from farflung._util import _compat
+from farflung._util import compiler_compat
 from farflung._util.snapshot import is_users_module
 from farflung.engine.losses import Loss, SafeScore, Score, score
 from farflung.engine.patches import Patches, patched_operators
@@ -80,8 +80,8 @@ class Capture:
         self._loss = loss
         # Dynamo keeps its graphs with the code object, and other runs' graphs must not count towards the limit.
         self._function = types.FunctionType(_scored.__code__.replace(), globals())
-        self._look_up = _compat.without_capturing(self._function)
-        weakref.finalize(self, _compat.forget_graphs, self._function.__code__)
+        self._look_up = compiler_compat.without_capturing(self._function)
+        weakref.finalize(self, compiler_compat.forget_graphs, self._function.__code__)
         self.patches = Patches()
         self._graphs: dict[fx.GraphModule, Graph] = {}
 
@@ -99,7 +99,7 @@ class Capture:
 
     def _capture(self, arguments: tuple[Any, ...]) -> Any:
         try:
-            with _compat.strict_dynamo(_MOST_CAPTURES), _quiet():
+            with compiler_compat.strict_dynamo(_MOST_CAPTURES), _quiet():
                 found = torch.compile(self._function, backend=_keep, fullgraph=True, dynamic=False)(*arguments)
         except Exception as error:  # If it is a mistake in the code, the loop raises it again.
             raise NotCapturedError(_reason(error)) from None
@@ -119,9 +119,9 @@ def _scored(loss: Loss, model: nn.Module, batch: Any, samples: int) -> Any:
 
 def _keep(module: fx.GraphModule, examples: Sequence[Any]) -> Any:
     """A backend for Dynamo whose compiled function computes nothing, and only tells what it was called with."""
-    for effect in _compat.lasting_effects():
+    for effect in compiler_compat.lasting_effects():
         raise NotCapturedError(f"it {effect}")
-    read = _compat.objects_read()
+    read = compiler_compat.objects_read()
     for function in filter(_is_users_cache, read):  # Dynamo would call what it wraps.
         raise NotCapturedError(f"it calls {function.__name__}, which has a cache")
     patched = patched_operators()
@@ -144,7 +144,7 @@ def _require_an_operator(node: fx.Node) -> None:
         return
     name = getattr(node.target, "__name__", str(node.target))
     owner = getattr(node.target, "__module__", None) or getattr(node.target, "__objclass__", node.target).__module__
-    is_opaque = _compat.is_higher_order(node.target) and name != "autograd_function_apply"
+    is_opaque = compiler_compat.is_higher_order(node.target) and name != "autograd_function_apply"
     if is_opaque or owner.partition(".")[0] not in _OPERATORS or _CHANGES_A_GENERATOR.search(name):
         raise NotCapturedError(f"it calls {name}")
 

@@ -187,16 +187,16 @@ class Engine:
             return None
         if row in self._never_called:
             self._call_once(row, parts)
-        if self._binder is None:
-            self._binder = Binder(self._pass, choices.paths, choices.graphs)
         try:
+            if self._binder is None:
+                self._binder = Binder(self._pass, choices.paths, choices.graphs)
             return self._binder.bind(row, parts)
         except NotCapturedError as error:
             self._end_capturing(step, str(error))
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            self._end_capturing(step, f"its graph raised {_described(error)}")
+            self._end_capturing(step, f"capturing it raised {_described(error)}")
         return None
 
     def give_up_capturing(self, step: int, reason: str) -> None:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from farflung._util._compat import DispatchMode, copy_each_, inductor, onednn_linear, without_python
+from farflung._util._compat import DispatchMode, copy_each_, onednn_linear, without_python
+from farflung._util.compiler_compat import inductor
 from farflung._util.profiling import is_tracing, phase
 
 Replay = Callable[..., Sequence[Tensor]]

@@ -103,9 +103,12 @@ def _nodes_run_the_consensus(job: Job, replica: Replica) -> bool:
 def make_engine(job: Job, replica: Replica, data: RunData, observer: Observer) -> Engine:
     nodes = replica.nodes
     paths = engines.allowed_paths(job.options, nodes.params.device)
+    threads = replica.ctx.threads
     if job.optimizer and nodes.identical and amplifies_rounding(replica.ctx.optimizers.first):
-        paths = paths if "traced" in paths else frozenset()  # How a batch of nodes rounds depends on the layout.
-    return engines.make_engine(job.options, nodes, replica.ctx.threads, data.batcher, paths, observer)
+        # With the fast paths, or with a process's every core on one node, the rounding depends on the layout.
+        paths = frozenset()
+        threads = Threads(1, threads.cores // threads.count)
+    return engines.make_engine(job.options, nodes, threads, data.batcher, paths, observer)
 
 
 def make_monitors(
