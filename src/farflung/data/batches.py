@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from farflung._util.trees import map_batch
-from farflung.data.batching import Batcher, Parts
+from farflung.data.batching import Batcher
 from farflung.data.shard import Shard
-from farflung.engine.node_pass import Batches
+from farflung.engine.node_pass import Batches, Parts
 
 
 @dataclasses.dataclass

@@ -21,6 +21,7 @@ from farflung.data.loader import LoaderPool
 from farflung.data.shard import Shard
 from farflung.data.text.windows import TokenWindows
 from farflung.engine.default_loss import may_lack_labels
+from farflung.engine.node_pass import Parts
 from farflung.errors import BadInputError, first_line
 
 Collate = Callable[[list[Any]], Any]
@@ -61,10 +62,6 @@ class BatchRequest:
         samples = Shard(dataset, self.indices).samples(self.indices)
         join = self.collate or _collate
         return [join(samples[start : start + self.size]) for start in range(0, len(samples), self.size)]
-
-
-Parts = list[tuple[Any, int]]
-"""Micro-batches, each with its number of samples."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,13 +13,13 @@ from torch import Tensor
 from farflung._util.randomness import CPU, generator, seed_globals
 from farflung._util.trees import map_batch
 from farflung.data.batches import AtRows, IndexedBatches, MadeBatches, loaded
-from farflung.data.batching import Batcher, BatchRequest, Parts
+from farflung.data.batching import Batcher, BatchRequest
 from farflung.data.images.augmentation import Augmentation
 from farflung.data.shard import Shard
 from farflung.data.shares import DeviceShare, SharedBatches
 from farflung.data.streams import IterableStream, ShardStream
 from farflung.data.text.windows import TokenWindows
-from farflung.engine.node_pass import Batches
+from farflung.engine.node_pass import Batches, Parts
 from farflung.engine.shares import Share
 from farflung.errors import BadInputError, RunFailedError
 

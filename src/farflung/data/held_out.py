@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from farflung._util.randomness import generator, seed_globals
-from farflung.data.batching import Batcher, BatchRequest, Parts
+from farflung.data.batching import Batcher, BatchRequest
 from farflung.data.shard import Shard
+from farflung.engine.node_pass import Parts
 from farflung.errors import BadInputError
 
 

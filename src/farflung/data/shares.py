@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from farflung._util.threads import split_evenly
-from farflung.data.batching import Parts
-from farflung.engine.node_pass import Batches
+from farflung.engine.node_pass import Batches, Parts
 from farflung.engine.shares import Share
 
 

@@ -17,6 +17,7 @@ from farflung.engine.single_samples import batch_norms, single_samples_allowed
 from farflung.nodes.nodes import Nodes
 
 Parts = list[tuple[Any, int]]
+"""Micro-batches, each with its number of samples."""
 
 
 class Batches(Protocol):

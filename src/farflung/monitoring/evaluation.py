@@ -16,7 +16,7 @@ from farflung._util.xla import end_step
 from farflung.comm.comm import Comm
 from farflung.comm.world import World
 from farflung.config.options import Options
-from farflung.data.batching import Batcher, Parts
+from farflung.data.batching import Batcher
 from farflung.data.held_out import HeldOut
 from farflung.data.shard import Shard
 from farflung.engine.convolutions import channels_last
@@ -25,6 +25,7 @@ from farflung.engine.default_loss import IGNORED_LABEL, shifts_labels
 from farflung.engine.engine import Engine
 from farflung.engine.losses import Loss, Score, score
 from farflung.engine.mistakes import is_out_of_memory
+from farflung.engine.node_pass import Parts
 from farflung.engine.single_samples import single_samples_allowed
 from farflung.errors import BadInputError, FarflungError, first_line
 from farflung.monitoring.answers import ClassLosses, right_answers, scores_and_labels, summed_cross_entropy
