@@ -5,6 +5,7 @@ It counts the host's waits and the live bytes. It knows nothing of kernels, stre
 Call `Gpus.install` in a process of its own, since it patches torch for good.
 """
 
+import concurrent.futures
 import contextlib
 import functools
 import os
@@ -19,6 +20,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from farflung.comm.distributed import DistributedTransport
 from farflung.engine import capture
 
 PLAIN, HOST = torch._C.TensorBase, torch.device("cpu")
@@ -204,9 +206,16 @@ class Gpus:
         targets = {real[torch][name]: value for owner, name, value in patches if owner is torch and name in real[torch]}
         call, keep = capture.Capture.__call__, capture._keep
         on_gpu = False
+        last_jobs = {}
+
+        def in_background(transport, work, real=DistributedTransport.in_background):
+            pending = real(transport, work)
+            last_jobs[transport._courier] = transport._courier.submit(int)
+            return pending
 
         def unpatched_call(self, model, *arguments):
             nonlocal on_gpu
+            concurrent.futures.wait(last_jobs.values())  # The patches are about to go for all threads.
             on_gpu = next(model.parameters()).is_cuda
             for owner, name, _ in patches:
                 if name in real[owner]:
@@ -234,6 +243,7 @@ class Gpus:
 
         capture.Capture.__call__ = unpatched_call
         capture._keep = keep_moved
+        DistributedTransport.in_background = in_background
 
     def _patch_cuda(self):
         @contextlib.contextmanager
