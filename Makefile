@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 INSTALLED_FOR_TESTS := .venv/.installed-for-tests
-EXTRAS := datasets,live,peft,tensorboard,timm,transformers,tune,wandb
+EXTRAS := datasets,peft,tensorboard,timm,transformers,tune,wandb
 
 # Idle OpenMP threads would spin on the core that the other test process needs.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder

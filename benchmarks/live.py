@@ -1,8 +1,7 @@
-"""Live runs with each host in a network namespace. Needs root and what real_links.py needs.
+"""Live runs with each host in a network namespace. Needs root, iproute2 and nftables.
 
-    python benchmarks/live.py faults [--count 200]   random faults on 4 hosts, and each run's replay
+    python benchmarks/live.py faults [--count 200]   random faults on 4 hosts, and each run's replay; also --relayed
     python benchmarks/live.py pace                   one of 4 hosts is killed every 30 s, beside torchrun --max-restarts
-    python benchmarks/live.py heal                   a state of 25 MB over 20 Mbit/s, with a round trip of 100 ms
     python benchmarks/live.py cost                   no faults and rounds of one second, beside torchrun
 
 The heartbeat timeout is 2 s throughout. Steps sleep, since the hosts share the machine's cores.
@@ -25,7 +24,6 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
 import psutil
-import real_links
 import resuming
 import torch
 from children import TORCHRUN
@@ -33,10 +31,9 @@ from helpers import points
 from live_runs import POINTS, Cluster, at_point, namespaces, until
 
 import farflung
-from farflung._util.trees import tensor_bytes
+from farflung.comm.live.messages import OWN_STATE
 from farflung.rounds.live import Live
 from farflung.runfolder.checksums import checksum
-from farflung.runfolder.members import read_members
 
 HOSTS, COORDINATOR = 4, "--heartbeat-timeout 2 --grace-period 3 --min-hosts 2"
 OUTER = {"outer_lr": 0.7, "outer_momentum": 0.9}
@@ -46,26 +43,32 @@ STRATEGIES = [
     farflung.FedAvg(h=4),
     farflung.NoLoCo(h=4),
     farflung.SparseLoCo(h=4, density=0.3),
+    farflung.DiLoCo(h=4, eager=True, **OUTER),
+    farflung.PowerSGD(rank=1, min_compression_rate=1),
+    farflung.SPARTA(p=0.2, delay=2),
+    farflung.DPSGD(),
 ]
 FAULTS = ["kill", "kill, empty disk", "freeze", "cut", "split", "kill the coordinator"]
 STEPS_PER_FAULT = 300
 
 
 def note_commits(path):
-    """Each line has the time, the last round of a step, its name and what the hosts must agree on after it."""
-    healing = Live._healing
+    """Each line has the time, the last round of a step, its view, and what the hosts must agree on after that step."""
+    update = Live.update
+    noted = [None]
 
-    @contextlib.contextmanager
-    def noting(self):
-        before = self.version
-        with healing(self):
-            yield
-        if self.version != before:
-            state = checksum([self._pipeline.export_shared()["stages"], self.result])
+    def noting(self, *arguments):
+        update(self, *arguments)
+        version = self.version
+        if version != noted[0] and not version.id.startswith(OWN_STATE):
+            noted[0] = version
+            shared = [vars(stage.shared) for stage in self._pipeline.named_stages.values()]
+            weights = self._ctx.params if self._nodes.identical else None
+            state = checksum([[each.get("anchor"), each.get("q")] for each in shared] + [weights])
             with path.open("a") as file:
-                print(json.dumps([time.time(), self.version.position, self.version.id, state]), file=file)
+                print(json.dumps([time.time(), version.position, version.id, self.step, state]), file=file)
 
-    Live._healing = noting
+    Live.update = noting
 
 
 def commits(folder, host):
@@ -109,19 +112,28 @@ class FaultyRun:
         now = time.time()
         until(lambda: all(commits(self.folder, host)[-1:] > [[now]] for host in hosts), 90)
 
+    def stopped(self):
+        states = [psutil.Process(host.pid).status() for host in self.hosts]
+        return states.index(psutil.STATUS_STOPPED) if psutil.STATUS_STOPPED in states else None
+
     def strike(self):
         draws, everyone = self.draws, [*range(HOSTS)]
         self.next_commit(everyone)
-        fault, point, victim = draws.choice(FAULTS), draws.choice([None, None, *POINTS]), draws.randrange(HOSTS)
-        returning = None
-        if point in ("mid-heal", "sending the state"):  # Somebody must join for that.
-            returning = victim if point == "mid-heal" else draws.randrange(1, HOSTS)
-            victim = victim if point == "mid-heal" else 0
+        catches_up = not isinstance(self.options["strategy"], farflung.FedAvg | farflung.NoLoCo | farflung.DPSGD)
+        fault = draws.choice(FAULTS)
+        point = draws.choice([None, None, *(each for each in POINTS if catches_up or each != "catching up")])
+        victim = draws.randrange(HOSTS)
         if point:
-            (self.folder / f"order{victim} {point}").touch()
-            if returning is not None:
-                self.restart(returning, empty=True)
-            until(lambda: psutil.Process(self.hosts[victim].pid).status() == psutil.STATUS_STOPPED, 90)
+            suspects = everyone if point == "sending the state" else [victim]  # Any member may be the donor.
+            orders = [self.folder / f"order{host} {point}" for host in suspects]
+            for order in orders:
+                order.touch()
+            if point in ("mid-heal", "catching up", "sending the state"):  # Somebody must join for that.
+                self.restart(victim, empty=True)
+            until(lambda: self.stopped() is not None, 90)
+            victim = self.stopped()
+            for order in orders:
+                order.unlink(missing_ok=True)
         else:
             time.sleep(draws.random() / 4)
         others, pid = [host for host in everyone if host != victim], self.hosts[victim].pid
@@ -134,7 +146,7 @@ class FaultyRun:
             os.kill(pid, signal.SIGKILL)
             killed = time.time()
             self.next_commit(others)
-            if point != "after the vote":  # That round is committed at once. It is the next that waits.
+            if point != "after confirming":  # That round is committed at once. It is the next that waits.
                 self.recoveries.append(
                     max(next(at for at, *_ in commits(self.folder, host) if at > killed) for host in others) - killed
                 )
@@ -159,14 +171,15 @@ class FaultyRun:
         for result in results:
             resuming.assert_same_run(result, results[0])
         states = collections.defaultdict(set)
-        for _, position, *state in (line for host in range(HOSTS) for line in commits(self.folder, host)):
-            states[tuple(position)].add(tuple(state))
+        for _, position, view, step, state in (line for host in range(HOSTS) for line in commits(self.folder, host)):
+            states["view of", *position].add(view)
+            states["state after", step].add(state)
         replayed = resuming.run(replay=self.folder / f"host{self.draws.randrange(HOSTS)}", **self.options).model
         pairs = zip(replayed.state_dict().values(), results[0].model.state_dict().values(), strict=True)
         return (
             max(float((a - b).abs().max()) for a, b in pairs),
             sum(len(each) > 1 for each in states.values()),
-            len(states),
+            sum(kind == "view of" for kind, *_ in states),
         )
 
 
@@ -183,6 +196,8 @@ def faults(arguments, scratch):
         }
         (folder := scratch / str(number)).mkdir()
         with namespaces(HOSTS + 1) as names, Cluster(folder, names) as cluster:
+            for place in range(HOSTS) if arguments.relayed else ():
+                cluster.put_behind_a_router(place, symmetric=True)
             run = FaultyRun(cluster, options, draws)
             for _ in range(each):
                 kinds.update(filter(None, run.strike()))
@@ -279,35 +294,11 @@ def cost(arguments, scratch):
     print(f"A live round takes {ratios[1]:.3f} ({ratios[0]:.3f} to {ratios[2]:.3f}) times as long as under torchrun.")
 
 
-def heal(arguments, scratch):
-    def host(node, join):
-        torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Linear(6, 210_000), torch.nn.Tanh(), torch.nn.Linear(210_000, 3))
-        strategy = farflung.DiLoCo(h=2, compress="topk", density=0.01, **OUTER)
-        wait = lambda info: info.step == 3 and until((scratch / "go").exists)  # noqa: E731
-        options = {"num_nodes": 3, "max_steps": 6, "batch_size": 2, "callback": wait, "progress": False}
-        note_commits(scratch / f"commits{node}")
-        farflung.train(model, points(8), strategy=strategy, join=join, nodes=node, out=scratch / str(node), **options)
-        return 3 * tensor_bytes(model.state_dict())  # The weights, the anchor and the outer momentum.
-
-    with real_links.cluster(4, "20Mbit", 100, "cubic", scratch) as names, Cluster(scratch, names) as cluster:
-        cluster.coordinator(f"{COORDINATOR} --fill-time 5")
-        hosts = [cluster.start(f"host{node}", functools.partial(host, node, cluster.address), node) for node in (0, 1)]
-        until(lambda: len(commits(scratch, 0)) == 2)
-        hosts.append(cluster.start("host2", functools.partial(host, 2, cluster.address), 2))
-        cluster.hears("host0", "node 2 is here")
-        (scratch / "go").touch()
-        began, sizes = time.time(), [each.outcome() for each in hosts]
-        assert all(isinstance(size, int) for size in sizes), sizes
-    dropped, missed = cluster.said("coordinator").count("has been silent"), read_members(scratch / "0").missed
-    seconds = commits(scratch, 2)[0][0] - began
-    print(f"{sizes[0] / 1e6:.1f} MB healed in {seconds:.1f} s. Hosts dropped: {dropped}. Rounds missed: {missed}.")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["faults", "pace", "heal", "cost", "host"])
+    parser.add_argument("part", choices=["faults", "pace", "cost", "host"])
     parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--relayed", action="store_true", help="put every host behind a router with NAT")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path, help="keep the hosts' folders and output here")
     parser.add_argument("--host", type=int, help=argparse.SUPPRESS)

@@ -140,15 +140,27 @@ def load(folder: str | os.PathLike[str], model: Any = None, *, trust: bool = Fal
     return Result(functools.partial(stored_model, path, model, checked("trust", trust, bool)), run.summary, run)
 
 
-def doctor(device: str = "auto", out: str | os.PathLike[str] | None = None) -> Diagnosis:
-    """Checks farflung on a device, as `farflung doctor` does. The result has `passed`, and prints as a table.
+def doctor(
+    device: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    join: str | None = None,
+    bind: str | None = None,
+    advertise: str | None = None,
+) -> Diagnosis:
+    """Checks a device or a live run's links, as `farflung doctor` does. The result has `passed`, and prints as a table.
 
     Args:
-        device: as for `train`.
-        out: gets that table as `doctor.txt`. Without it nothing is written.
+        device, join, bind, advertise: as for `train`. With `join`, a device is checked only if you name one.
+        out: gets that table as `doctor.txt`, and the links as `network.yaml`. Without it nothing is written.
+
+    Raises:
+        RunFailedError: the coordinator cannot be reached.
     """
     folder = None if out is None else checked("out", out, Path).expanduser()
-    return diagnose(OPTIONS["device"].checked(device), folder)
+    given = {"device": device, "join": join, "bind": bind, "advertise": advertise}
+    options = {name: OPTIONS[name].checked(value) for name, value in given.items() if value is not None}
+    return diagnose(out=folder, say=lambda news: None, **options)
 
 
 def _listed(given: tuple[Any, ...]) -> list[Any]:

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 
 import farflung
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:In a live run")]
+pytestmark = pytest.mark.slow
 
 ASYNCHRONOUS = "asynchronous strategies"
 SHARDED = {"devices_per_node": 2, "sharding": "weights"}

@@ -113,7 +113,9 @@ def test_who_gets_in_and_a_frozen_learner(cluster):
     server = start(cluster, 0, callback=gate(cluster.folder, 2), **options)
     cluster.hears("coordinator", "has joined")
     assert "strategy.h" in str(start(cluster, 1, "other", strategy=farflung.DecoupledDiLoCo(h=5)).outcome())
-    assert "is not the coordinator's" in str(start(cluster, 1, "stranger", token="another", **options).outcome())
+    assert "is not the coordinator's" in str(
+        start(cluster, 1, "stranger", token="a long but mistaken guess", **options).outcome()
+    )
 
     def freeze(info):
         if info.step >= 6:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import shutil
 import signal
@@ -13,8 +14,8 @@ import pytest
 import resuming
 import torch
 from helpers import assert_same, cross_entropy, points, read_metrics, read_summary
-from live_runs import TOKEN, Cluster, at_point, namespaces, until
-from own_syncs import TwoSyncs
+from live_runs import TOKEN, Cluster, at_point, dawdle, namespaces, until
+from own_syncs import TwoSyncs, WithoutSyncs
 from safetensors.torch import load_file
 
 import farflung
@@ -24,6 +25,7 @@ from farflung.runfolder.members import read_members
 pytestmark = pytest.mark.slow
 
 HOSTS = [[0, 1], [2], [3]]
+EVERYONE = [0, 1, 2, 3]
 QUICK = "--heartbeat-timeout 2 --fill-time 30"
 STRATEGIES = {
     "diloco": farflung.DiLoCo(h=3),
@@ -36,8 +38,20 @@ STRATEGIES = {
     "sparseloco": farflung.SparseLoCo(h=3, density=0.3),
     "muloco": farflung.MuLoCo(h=3),
     "own": TwoSyncs(),
+    "eager": farflung.DiLoCo(h=3, eager=True, compress="int8"),
+    "ddp": farflung.DDP(),
+    "ddp in bf16": farflung.DDP(compress="bf16"),
+    "demo": farflung.DeMo(chunk=4, topk=3),
+    "dgc": farflung.DGC(density=0.2),
+    "powersgd": farflung.PowerSGD(rank=1, min_compression_rate=1),
+    "sparta": farflung.SPARTA(p=0.3, delay=2),
+    "diloco-sparta": farflung.DiLoCoSPARTA(h=3, p=0.2, delay=1),
+    "scaffold": farflung.SCAFFOLD(h=3),
+    "dpsgd": farflung.DPSGD(closing_rounds=2),
+    "qg-dsgdm": farflung.QGDSGDm(topology="random-matchings"),
+    "own without a Sync": WithoutSyncs(),
 }
-run = functools.partial(resuming.run, val_data=points(8), max_steps=31, log_interval=4)
+run = functools.partial(resuming.run, val_data=points(8), max_steps=43, log_interval=4)
 
 
 @pytest.fixture
@@ -59,10 +73,13 @@ def start(cluster, host, *, name=None, gates=(), fault=None, token=TOKEN, **opti
     folder, name, step = cluster.folder, name or f"host{host}", [0]
 
     def callback(info):
+        if info.step > step[0] + 1:
+            (folder / "awaited").unlink(missing_ok=True)
         step[0] = info.step
         if info.step in gates:
             print(f"At gate {info.step}.", flush=True)
             until((folder / f"gate{info.step}").exists)
+        dawdle(folder / "awaited")
 
     def train(join=cluster.address):
         if fault:
@@ -72,7 +89,10 @@ def start(cluster, host, *, name=None, gates=(), fault=None, token=TOKEN, **opti
     return cluster.start(name, train, host, token)
 
 
-def let_through(cluster, gate):
+def let_through(cluster, gate, awaiting=False):
+    """If they are `awaiting` a host, the steps are slow until that has jumped to theirs."""
+    if awaiting:
+        (cluster.folder / "awaited").touch()
     (cluster.folder / f"gate{gate}").touch()
 
 
@@ -81,24 +101,24 @@ def die():
 
 
 def finish(cluster, hosts, **options):
-    """The members of the rounds, once all these hosts have the result that a replay gives."""
+    """The members of the rounds and the nodes that joined, once all these hosts have the result that a replay gives."""
     results = [host.outcome() for host in hosts]
     for result in results:
         resuming.assert_same_run(result, results[0])
         assert result.summary["val_loss"] == results[0].summary["val_loss"]
     folder = next(path.parent for path in sorted(cluster.folder.glob("*/summary.json"), reverse=True))
     resuming.assert_same_run(run(replay=folder, **options), results[0], 1e-9)
-    return [(change.nodes, change.healed) for change in read_members(folder).changes]
+    log = read_members(folder)
+    return [change.nodes for change in log.changes], [entry.nodes for entry in log.entries]
 
 
-@pytest.mark.filterwarnings("ignore:In a live run")
 def test_without_faults_every_strategy_equals_the_simulator(cluster):
     def all_of_them(nodes, join=cluster.address):
-        return {name: run(join=join, nodes=nodes, strategy=each) for name, each in STRATEGIES.items()}
+        return {name: run(join=join, nodes=nodes, strategy=each, max_steps=13) for name, each in STRATEGIES.items()}
 
     cluster.coordinator("--min-hosts 3")
     hosts = [cluster.start(f"host{nodes[0]}", functools.partial(all_of_them, nodes)) for nodes in HOSTS]
-    expected = {name: run(strategy=each) for name, each in STRATEGIES.items()}
+    expected = {name: run(strategy=each, max_steps=13) for name, each in STRATEGIES.items()}
     for results in [host.outcome() for host in hosts]:
         assert isinstance(results, dict), results
         for name, result in results.items():
@@ -107,16 +127,25 @@ def test_without_faults_every_strategy_equals_the_simulator(cluster):
 
 
 @pytest.mark.parametrize(
-    ("name", "point"),
+    ("name", "point", "catches_up"),
     [
-        ("qsr", "mid-collective"),
-        ("streaming", "mid-collective"),
-        ("noloco", "before connecting"),
-        ("sparseloco", "after the vote"),
-        ("own", "before the vote"),
+        ("qsr", "mid-collective", True),
+        ("streaming", "mid-collective", True),
+        ("noloco", "before sending", False),
+        ("sparseloco", "after confirming", True),
+        ("own", "before confirming", False),
+        ("eager", "before confirming", True),
+        ("ddp", "mid-collective", True),
+        ("demo", "before sending", True),
+        ("dgc", "mid-collective", True),
+        ("powersgd", "after confirming", True),
+        ("diloco-sparta", "mid-collective", True),
+        ("scaffold", "mid-collective", True),
+        ("qg-dsgdm", "before confirming", False),
+        ("own without a Sync", "mid-collective", False),
     ],
 )
-def test_a_host_is_killed_and_returns_with_an_empty_disk(cluster, name, point):
+def test_a_host_is_killed_and_returns_with_an_empty_disk(cluster, name, point, catches_up):
     options = {"strategy": STRATEGIES[name]}
     cluster.coordinator(QUICK)
     victim = start(cluster, 0, fault=(point, 7, die), **options)
@@ -125,14 +154,51 @@ def test_a_host_is_killed_and_returns_with_an_empty_disk(cluster, name, point):
     cluster.hears("host1", "At gate")
     hosts.append(start(cluster, 0, name="returned", **options))
     cluster.hears("host1", "The host of nodes 0-1 is here", 2)
-    let_through(cluster, 17)
-    everyone = [0, 1, 2, 3]
-    assert finish(cluster, hosts, **options) == [(everyone, []), ([2, 3], []), ([2, 3], [0, 1]), (everyone, [])]
+    let_through(cluster, 17, awaiting=True)
+    assert finish(cluster, hosts, **options) == ([EVERYONE, [2, 3], EVERYONE], [[0, 1]])
+    (entry,) = read_members(cluster.folder / "host1").entries
+    assert (entry.copied < entry.entered) == catches_up
     missed = read_summary(cluster.folder / "returned")["missed_rounds"]
     assert missed[0] == missed[1] > missed[2] == missed[3] == 0
     assert read_metrics(cluster.folder / "returned")[0]["step"] > 17
     assert "The host of nodes 0-1 has left" in cluster.said("host2")
     assert "silent for 2 s. Nodes present: 2, 3." in cluster.said("coordinator")
+
+
+def test_the_others_train_on_while_a_joiner_downloads_and_a_member_dies(cluster):
+    downloaded = cluster.folder / "downloaded"
+    cluster.coordinator("--heartbeat-timeout 2 --fill-time 4")
+    options = {"strategy": STRATEGIES["streaming"], "max_steps": 60}
+    steady = start(cluster, 0, gates=[4, 11, 30], **options)
+    victim = start(cluster, 1, gates=[4], fault=("mid-collective", 19, die), **options)
+    cluster.hears("host1", "At gate 4")
+    joiner = start(cluster, 2, fault=("mid-heal", 0, lambda: until(downloaded.exists)), **options)
+    cluster.hears("host0", "node 3 is here")
+    let_through(cluster, 4, awaiting=True)
+    cluster.hears("host0", "At gate 11")
+    (cluster.folder / "awaited").unlink()
+    let_through(cluster, 11)
+    assert victim.outcome() == signal.SIGKILL
+    cluster.hears("host0", "At gate 30")
+    downloaded.touch()
+    let_through(cluster, 30, awaiting=True)
+    assert finish(cluster, [steady, joiner], **options) == ([[0, 1, 2], [0, 1], [0, 1, 3]], [[3]])
+    (entry,) = read_members(cluster.folder / "host0").entries
+    assert entry.copied <= 11 < 30 <= entry.entered
+
+
+def test_a_joiner_that_is_too_slow_to_enter_still_gets_the_result(cluster):
+    cluster.coordinator("--heartbeat-timeout 2 --fill-time 1")
+    first = start(cluster, 0, gates=[4, 10])
+    cluster.hears("host0", "At gate 4")
+    log = cluster.folder / "coordinator.log"
+    joiner = start(cluster, 1, fault=("mid-heal", 0, lambda: until(lambda: "has finished" in log.read_text())))
+    cluster.hears("host0", "node 2 is here")
+    let_through(cluster, 4, awaiting=True)
+    cluster.hears("host0", "At gate 10")
+    (cluster.folder / "awaited").unlink()
+    let_through(cluster, 10)
+    assert finish(cluster, [first, joiner])[0] == [[0, 1]]
 
 
 def test_faults_in_mid_heal_and_a_restart_of_the_coordinator(cluster):
@@ -142,20 +208,21 @@ def test_faults_in_mid_heal_and_a_restart_of_the_coordinator(cluster):
     cluster.hears("host0", "At gate 4")
     victim = start(cluster, 2, name="victim", fault=("mid-heal", 0, die), **options)
     cluster.hears("host0", "node 3 is here")
-    let_through(cluster, 4)
+    let_through(cluster, 4, awaiting=True)
     assert victim.outcome() == signal.SIGKILL
+    (cluster.folder / "awaited").unlink()
     cluster.hears("host0", "At gate 10")
     os.kill(coordinator.pid, signal.SIGKILL)
+    time.sleep(2.5)
     let_through(cluster, 10)
     cluster.hears("host0", "Saved the state of step 12")
     assert "does not answer" in cluster.said("host0")
     cluster.coordinator("--heartbeat-timeout 2 --fill-time 2 --min-hosts 2")
     cluster.hears("host0", "At gate 16")
     hosts.append(start(cluster, 2, **options))
-    cluster.hears("host0", "node 3 is here", 2)
-    let_through(cluster, 16)
-    without, healing = ([0, 1, 2], []), ([0, 1, 2], [3])
-    assert finish(cluster, hosts, **options) == [without, healing, healing, ([0, 1, 2, 3], [])]
+    cluster.hears("coordinator", "node 3 has joined", 2)
+    let_through(cluster, 16, awaiting=True)
+    assert finish(cluster, hosts, **options) == ([[0, 1, 2], EVERYONE], [[3]])
 
 
 def test_a_late_host_and_a_frozen_one_are_left_behind_and_healed(cluster):
@@ -174,24 +241,28 @@ def test_a_late_host_and_a_frozen_one_are_left_behind_and_healed(cluster):
     os.kill(hosts[2].pid, signal.SIGCONT)
     let_through(cluster, 3)
     cluster.hears("host0", "node 3 is here", 2)
-    let_through(cluster, 13)
-    assert finish(cluster, hosts)[:3] == [([0, 1, 2, 3], []), ([0, 1, 3], []), ([0, 1], [])]
+    let_through(cluster, 13, awaiting=True)
+    assert finish(cluster, hosts)[0][:3] == [EVERYONE, [0, 1, 3], [0, 1]]
     assert "goes on from step" in cluster.said("host1")
     assert "node 2 is late, and is left behind" in cluster.said("coordinator")
 
 
-def test_below_the_minimum_hosts_save_and_give_up_and_the_newest_state_resumes(cluster):
+@pytest.mark.parametrize("name", ["diloco", "powersgd"])
+def test_below_the_minimum_hosts_save_and_give_up_and_the_newest_state_resumes(cluster, name):
+    """PowerSGD cannot save between its messages, so each host finishes the step alone, and one of them is healed."""
+    options = {"strategy": STRATEGIES[name]}
     cluster.coordinator(f"{QUICK} --min-hosts 3")
-    killed = start(cluster, 2, checkpoint_steps=[7], fault=("before connecting", 14, die))
-    hosts = [start(cluster, host, timeout=10) for host in (0, 1)]
+    killed = start(cluster, 2, checkpoint_steps=[7], fault=("before sending", 14, die), **options)
+    hosts = [start(cluster, host, timeout=6, **options) for host in (0, 1)]
     assert killed.outcome() == signal.SIGKILL
-    cluster.hears("host0", "Saved the state of step 15")
+    cluster.hears("host0", "Saved the state of step 15" if name == "diloco" else "the run needs 3 hosts, and has 2")
     os.kill(hosts[0].pid, signal.SIGTERM)
     assert "The same command joins the run again" in str(hosts[0].outcome())
-    assert "Gave up after 10 s, since the run needs 3 hosts, and has 1" in str(hosts[1].outcome())
-    members = finish(cluster, [start(cluster, host) for host in range(3)])
-    assert members == [([0, 1, 2, 3], []), ([0, 1, 2], [3]), ([0, 1, 2, 3], [])]
-    assert read_summary(cluster.folder / "host2")["missed_rounds"] == [0, 0, 0, 1]
+    assert "Gave up after 6 s, since the run needs 3 hosts, and has 1" in str(hosts[1].outcome())
+    assert resuming.kept(cluster.folder / "host0")[-1] == resuming.kept(cluster.folder / "host1")[-1] == 15
+    members, joined = finish(cluster, [start(cluster, host, **options) for host in range(3)], **options)
+    assert members == [EVERYONE, [0, 1, 2] if name == "diloco" else [0, 1], EVERYONE]
+    assert sorted(joined) == ([[3]] if name == "diloco" else [[2], [3]])
 
 
 def test_who_gets_in(cluster):
@@ -201,7 +272,7 @@ def test_who_gets_in(cluster):
     hosts = [start(cluster, host, gates=[7]) for host in range(3)]
     cluster.hears("host0", "At gate")
     strangers = {
-        "FARFLUNG_RUN_TOKEN is not the coordinator's": {"token": "a guess"},
+        "FARFLUNG_RUN_TOKEN is not the coordinator's": {"token": "a long but mistaken guess at the secret"},
         "lr is 0.003 in the run but 0.5 here": {"lr": 0.5},
         "the checksum of the training data": {"train_data": points(44, seed=1)},
         "the checksum of the weights from init_from": {"init_from": cluster.folder / "pretrained"},
@@ -214,10 +285,10 @@ def test_who_gets_in(cluster):
     with socket.create_connection(listening[0]) as silent, socket.create_connection(listening[0]) as loud:
         loud.sendall((2**60).to_bytes(8))
         let_through(cluster, 7)
-        assert finish(cluster, hosts) == [([0, 1, 2, 3], [])]
+        assert finish(cluster, hosts) == ([EVERYONE], [])
         for caller in (silent, loud):
             with contextlib.suppress(ConnectionResetError):
-                assert set(caller.recv(1000)) <= {255}  # Pings at most.
+                assert len(caller.recv(1000)) < 10  # At most an alert of TLS.
     assert not [path for path in cluster.folder.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
 
 
@@ -235,7 +306,7 @@ def test_a_host_whose_weights_are_not_finite_drops_out(cluster):
     cluster.coordinator(QUICK)
     hosts = [start(cluster, host, **options) for host in range(3)]
     assert "node 2" in str(hosts.pop(1).outcome())
-    assert finish(cluster, hosts, **options) == [([0, 1, 2, 3], []), ([0, 1, 3], [])]
+    assert finish(cluster, hosts, **options) == ([EVERYONE, [0, 1, 3]], [])
     assert "the run has ended without it" in str(start(cluster, 1, name="an empty disk", **options).outcome())
 
 
@@ -260,7 +331,7 @@ def test_a_host_whose_buffers_are_not_finite_drops_out(cluster):
 @pytest.mark.root
 def test_only_one_side_of_a_split_commits(apart):
     apart.coordinator(QUICK)
-    hosts = [start(apart, host, gates=[3, 12, 22]) for host in range(3)]
+    hosts = [start(apart, host, gates=[3, 12]) for host in range(3)]
     for host in range(3):
         apart.hears(f"host{host}", "At gate 3")
     with apart.parted([0], [1, 2, 3]):
@@ -268,14 +339,9 @@ def test_only_one_side_of_a_split_commits(apart):
         apart.hears("host1", "At gate 12")
         apart.hears("host0", "Saved the state of step 5")
     apart.hears("host1", "nodes 0-1 is here", 2)
-    with apart.parted([2], [0, 1]):  # All of them still reach the coordinator.
-        let_through(apart, 12)
-        apart.hears("host0", "At gate 22")
-    assert "cannot connect" in apart.said("coordinator")
-    os.kill(hosts[2].pid, signal.SIGTERM)
-    assert isinstance(hosts.pop().outcome(), KeyboardInterrupt)
-    let_through(apart, 22)
-    assert finish(apart, hosts) == [([0, 1, 2, 3], []), ([2, 3], []), ([2], [0, 1]), ([0, 1, 2], [])]
+    with apart.parted([2], [0, 1]):  # All of them still reach the coordinator, and so its relay.
+        let_through(apart, 12, awaiting=True)
+        assert finish(apart, hosts) == ([EVERYONE, [2, 3], EVERYONE], [[0, 1]])
 
 
 def test_the_commands(cluster, workdir, capsys):
@@ -300,7 +366,10 @@ def test_wrap_joins_late(cluster):
         inner = torch.optim.AdamW(model.parameters(), lr=0.01)
         optimizer = farflung.wrap(model, inner, farflung.DiLoCo(h=3), join=join, node=node, num_nodes=3)
         first, fresh = optimizer.steps, not any(inner.state.values())
-        while optimizer.steps < 14:
+        if first:
+            (folder / "awaited").unlink()
+        while optimizer.steps < 30:
+            dawdle(folder / "awaited")
             cross_entropy(model, points(4, seed=3 * optimizer.steps + node)[:]).backward()
             optimizer.step()
             if optimizer.steps == 4:
@@ -316,10 +385,11 @@ def test_wrap_joins_late(cluster):
     cluster.hears("host1", "At gate")
     hosts.append(cluster.start("host0", functools.partial(loop, 0)))
     cluster.hears("host1", "node 0 is here")
-    time.sleep(0.5)
-    let_through(cluster, 4)
+    let_through(cluster, 4, awaiting=True)
     firsts, fresh, weights = zip(*(host.outcome() for host in hosts), strict=True)
-    assert (firsts, fresh) == ((0, 0, 6), (True,) * 3)
+    assert firsts[0] == firsts[1] == 0
+    assert 4 < firsts[2] < 30
+    assert all(fresh)
     assert_same(list(weights), [weights[0]] * 3, 0)
 
 
@@ -327,15 +397,15 @@ def test_wrap_joins_late(cluster):
 def test_a_host_that_saved_in_mid_step_goes_on_from_there(cluster, rounds_done):
     """The stages after the first round of step 6 need its gradients, and those before the second must not repeat."""
     coordinator_id = cluster.coordinator(QUICK).pid
-    votes = []
+    rounds = itertools.count()
 
     def lose_the_coordinator():
-        votes.append(None)
-        if len(votes) > rounds_done:
+        if next(rounds) == 1 + rounds_done:  # The last of step 3 comes first.
             os.kill(coordinator_id, signal.SIGKILL)
+            time.sleep(2.5)
 
     options = {"strategy": TwoSyncs(), "nodes": [0, 1, 2, 3]}
-    stopped = start(cluster, 0, fault=("before the vote", 5, lose_the_coordinator), timeout=1, **options)
+    stopped = start(cluster, 0, fault=("after confirming", 2, lose_the_coordinator), timeout=1, **options)
     assert "Gave up" in str(stopped.outcome())
     assert resuming.kept(cluster.folder / "host0")[-1] == 6
     cluster.coordinator(QUICK)

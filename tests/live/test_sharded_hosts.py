@@ -1,14 +1,16 @@
 """Hosts of two processes each, over which a node's weights are sharded."""
 
 import functools
+import itertools
 import os
 import signal
+import time
 
 import pytest
 import resuming
 from children import on_ranks, started_ranks
 from helpers import points, read_metrics, seeded
-from live_runs import TOKEN, Cluster, at_point, until
+from live_runs import TOKEN, Cluster, at_point, dawdle, until
 from own_syncs import TwoSyncs
 from torch import nn
 
@@ -16,7 +18,7 @@ import farflung
 from farflung.cli.main import main
 from farflung.runfolder.members import read_members
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:In a live run")]
+pytestmark = pytest.mark.slow
 
 STRATEGY = farflung.MuLoCo(h=3, fragments=2, delay=1, compress="int2")
 SHARDING = {"devices_per_node": 2, "sharding": "weights"}
@@ -25,7 +27,7 @@ SHARDING = {"devices_per_node": 2, "sharding": "weights"}
 def run(out=None, **options):
     """The model has no dropout, which would draw other masks for a device's share of the batch."""
     model = seeded(lambda: nn.Sequential(nn.Linear(6, 9, False), nn.BatchNorm1d(9), nn.Linear(9, 7), nn.Linear(7, 3)))
-    usual = {"model": model, "strategy": STRATEGY, "num_nodes": 2, "val_data": points(8), "max_steps": 22}
+    usual = {"model": model, "strategy": STRATEGY, "num_nodes": 2, "val_data": points(8), "max_steps": 31}
     return resuming.run(out, **usual | options)
 
 
@@ -40,6 +42,9 @@ def test_a_host_that_loses_one_rank_leaves_as_one_and_returns_with_an_empty_disk
             if info.step == 14 and not (tmp_path / "go on").exists():
                 (tmp_path / "at the gate").touch()
                 until((tmp_path / "go on").exists)
+            if name == "returned" and info.step:
+                (tmp_path / "awaited").unlink(missing_ok=True)
+            dawdle(tmp_path / "awaited")
 
         if dies and rank == 1:
             at_point("mid-collective", lambda: len(steps) >= 6 and os.kill(os.getpid(), signal.SIGKILL))
@@ -58,13 +63,15 @@ def test_a_host_that_loses_one_rank_leaves_as_one_and_returns_with_an_empty_disk
         until((tmp_path / "at the gate").exists)
         returned = start(1, "returned")
         cluster.hears("coordinator", "node 1 has joined", 2)
+        (tmp_path / "awaited").touch()
         (tmp_path / "go on").touch()
         results = [rank.outcome() for rank in (*steady, *returned)]
 
     for result in results:
         resuming.assert_same_run(result, results[0])
-    members = [(change.nodes, change.healed) for change in read_members(tmp_path / "returned").changes]
-    assert members == [([0, 1], []), ([0], []), ([0], [1]), ([0, 1], [])]
+    log = read_members(tmp_path / "returned")
+    assert [change.nodes for change in log.changes] == [[0, 1], [0], [0, 1]]
+    assert [entry.nodes for entry in log.entries] == [[1]]
     resuming.assert_same_run(run(replay=tmp_path / "steady"), results[0], 1e-9)
 
 
@@ -88,9 +95,15 @@ def test_a_sharded_host_that_saved_in_mid_step_goes_on_with_one_device(tmp_path,
     options = {"strategy": TwoSyncs(), "max_steps": 8}
 
     def host(join, coordinator_id, rank):
-        votes = iter(range(3))  # The opening, and the two rounds of step 3.
+        rounds = itertools.count()
+
+        def lose_the_coordinator():
+            if next(rounds) == 2:  # After the opening, and the two rounds of step 3.
+                os.kill(coordinator_id, signal.SIGKILL)
+                time.sleep(2.5)
+
         if rank == 0:
-            at_point("before the vote", lambda: next(votes, None) is None and os.kill(coordinator_id, signal.SIGKILL))
+            at_point("after confirming", lose_the_coordinator)
         return run(tmp_path / "run", join=join, nodes=[0, 1], timeout=5, **options, **SHARDING)
 
     with Cluster(tmp_path) as cluster:

@@ -194,7 +194,7 @@ def test_live_runs_equal_their_replays_by_wrap_and_by_train(cluster):
                 loop.run_until(7)
                 (folder / f"{name}-went-on").touch()
                 until(lambda: heard("node 2 has joined") == 2 * (len(found) + 1))
-            finish(name, loop, 0.02)
+            finish(name, loop, 0.3)
         for name, strategy in ASYNCHRONOUS.items():
             pause = 0.02 if node == 2 else 0.003
             loop = joined(name, strategy).run_until(5, pause)

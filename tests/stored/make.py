@@ -12,6 +12,7 @@ because later versions must read these files as they are. So give a new version 
 
 import contextlib
 import functools
+import itertools
 import os
 import shlex
 import shutil
@@ -19,6 +20,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -49,7 +51,7 @@ def store_live(arguments, folder):
 
     def host(name, nodes, join):
         rounds = iter(range(2 if name == "killed" else 9))
-        at_point("before connecting", lambda: next(rounds, None) is None and os.kill(os.getpid(), signal.SIGKILL))
+        at_point("before sending", lambda: next(rounds, None) is None and os.kill(os.getpid(), signal.SIGKILL))
         own = f"--max-steps 12 --checkpoint-steps 7 --join {join} --nodes {nodes} --out {name}"
         return main(["train", *arguments, *own.split()])
 
@@ -68,17 +70,23 @@ def store_waiting(arguments, folder):
     from live_runs import Cluster, at_point
     from stored_objects import live_loop, live_wrapped
 
-    def lose_at_the_third_vote(coordinator_id):
-        votes = iter(range(2))
-        at_point("before the vote", lambda: next(votes, None) is None and os.kill(coordinator_id, signal.SIGKILL))
+    def lose_after_the_second_round(coordinator_id):
+        rounds = itertools.count()
+
+        def lose():
+            if next(rounds) == 1:
+                os.kill(coordinator_id, signal.SIGKILL)
+                time.sleep(2.5)
+
+        at_point("after confirming", lose)
 
     def command(coordinator_id, join):
-        lose_at_the_third_vote(coordinator_id)
+        lose_after_the_second_round(coordinator_id)
         own = f"--max-steps 12 --timeout 1 --join {join} --nodes 0-2 --out {folder}/host"
         return main(["train", *arguments, *own.split()])
 
     def loop(coordinator_id, join):
-        lose_at_the_third_vote(coordinator_id)
+        lose_after_the_second_round(coordinator_id)
         model, optimizer = live_wrapped(join)
         with contextlib.suppress(RunFailedError):
             live_loop(model, optimizer)

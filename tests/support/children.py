@@ -13,7 +13,7 @@ from pathlib import Path
 import cloudpickle
 import torch
 
-PATIENCE = 180  # Seconds after which a test calls it a hang.
+PATIENCE = 120  # Seconds after which a test calls it a hang.
 TORCHRUN = str(Path(sysconfig.get_path("scripts"), "torchrun"))
 
 _forks = multiprocessing.get_context("forkserver")
@@ -39,9 +39,9 @@ class Child:
         self._process.join()
         self._answers.close()
 
-    def outcome(self):
+    def outcome(self, patience=PATIENCE):
         """What the function gave or raised, or the signal that killed it."""
-        assert self._answers.poll(PATIENCE), "The child hangs."
+        assert self._answers.poll(patience), "The child hangs."
         try:
             return cloudpickle.loads(self._answers.recv_bytes())
         except EOFError:

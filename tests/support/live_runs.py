@@ -7,25 +7,27 @@ import secrets
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from children import PATIENCE, Child, free_port
 
 from farflung.cli.main import main
+from farflung.comm.live.attempt import Attempt
+from farflung.comm.live.channel import Channel
 from farflung.comm.live.group import Group
-from farflung.comm.live.host import Host
-from farflung.comm.live.link import Link
-from farflung.comm.live.links import Links
-from farflung.rounds import live
+from farflung.comm.live.rounds import Rounds
+from farflung.rounds.live import Live
 
 TOKEN = "a secret of the tests"
 POINTS = {
-    "before connecting": (Links, "connect"),
+    "before sending": (Attempt, "run"),
     "mid-collective": (Group, "swap"),
-    "before the vote": (Links, "end"),
-    "after the vote": (Host, "_verdict"),
-    "sending the state": (live, "send_tree"),
-    "mid-heal": (Link, "receive_into"),
+    "before confirming": (Attempt, "_confirm"),
+    "after confirming": (Rounds, "_commit"),
+    "sending the state": (Live, "_state_for_joiners"),
+    "mid-heal": (Channel, "receive_into"),
+    "catching up": (Live, "_follow_step"),
 }
 
 
@@ -49,23 +51,58 @@ def until(condition, seconds=PATIENCE / 2):
         time.sleep(0.01)
 
 
+def dawdle(marker):
+    """Takes its time in a step while a joiner is on its way, or the run would end without that."""
+    deadline = time.monotonic() + 0.4
+    while marker.exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
 def ip(command):
     subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+
+def enter(namespace):
+    """Moves this thread into it."""
+    descriptor = os.open(f"/run/netns/{namespace}", os.O_RDONLY)
+    assert ctypes.CDLL(None).setns(descriptor, 0) == 0
+    os.close(descriptor)
+
+
+def inside(namespace, function):
+    with ThreadPoolExecutor(1, initializer=enter, initargs=[namespace]) as thread:
+        return thread.submit(function).result()
+
+
+def nft(namespace, rules):
+    subprocess.run(["ip", "netns", "exec", namespace, "nft", "-f", "-"], input=rules, text=True, check=True)
+
+
+class Places(list):
+    """The names of namespaces, which the switch in the namespace `hub` joins."""
+
+    hub = None
+
+
+def new_namespace(exits):
+    name = f"farflung-{secrets.token_hex(4)}"
+    ip(f"netns add {name}")
+    exits.callback(ip, f"netns delete {name}")
+    ip(f"-n {name} link set lo up")
+    return name
 
 
 @contextlib.contextmanager
 def namespaces(count):
     """That many on one switch, with the addresses 10.78.0.1 and up, and no route to anything else."""
-    hub, *names = (f"farflung-{secrets.token_hex(4)}" for _ in range(count + 1))
     with contextlib.ExitStack() as exits:
-        for name in (hub, *names):
-            ip(f"netns add {name}")
-            exits.callback(ip, f"netns delete {name}")
+        names = Places(new_namespace(exits) for _ in range(count))
+        names.hub = hub = new_namespace(exits)
         ip(f"-n {hub} link add switch up type bridge")
         for number, name in enumerate(names):
             ip(f"-n {hub} link add port{number} up master switch type veth peer name wire netns {name}")
-            for command in (f"address add 10.78.0.{number + 1}/24 dev wire", "link set wire up", "link set lo up"):
-                ip(f"-n {name} {command}")
+            ip(f"-n {name} address add 10.78.0.{number + 1}/24 dev wire")
+            ip(f"-n {name} link set wire up")
         yield names
 
 
@@ -74,24 +111,47 @@ class Cluster(contextlib.ExitStack):
 
     def __init__(self, folder, namespaces=None):
         super().__init__()
-        self.folder, self._namespaces = Path(folder), namespaces
+        self.folder = Path(folder)
+        self._namespaces = namespaces
+        self._homes = {}
         self.address = f"10.78.0.{len(namespaces)}:29510" if namespaces else f"127.0.0.1:{free_port()}"
 
-    def coordinator(self, options=""):
-        before, words = (
-            self.said("coordinator").count("Listening"),
-            f"coordinator --bind {self.address} {options}".split(),
-        )
-        child = self.start("coordinator", lambda: main(words), -1)
+    def coordinator(self, options="", token=TOKEN):
+        before = self.said("coordinator").count("Listening")
+        words = f"coordinator --bind {self.address} {options}".split()
+        child = self.start("coordinator", lambda: main(words), -1, token)
         until(lambda: self.said("coordinator").count("Listening") > before)
         return child
 
+    def put_behind_a_router(self, place, symmetric=False, forwarded_port=None):
+        """The place's public address becomes that of a router with NAT. All such hosts have the same private one."""
+        router = self._namespaces[place]
+        host = self._homes[place] = new_namespace(self)
+        ip(f"-n {router} link add home up type veth peer name wire netns {host}")
+        ip(f"-n {router} address add 192.168.1.1/24 dev home")
+        ip(f"-n {host} address add 192.168.1.2/24 dev wire")
+        ip(f"-n {host} link set wire up")
+        ip(f"-n {host} route add default via 192.168.1.1")
+        inside(router, lambda: Path("/proc/sys/net/ipv4/ip_forward").write_text("1"))
+        masquerade = "masquerade fully-random" if symmetric else "masquerade"
+        forward = f"iifname wire tcp dport {forwarded_port} dnat to 192.168.1.2" if forwarded_port else ""
+        rules = f"""
+            table ip router {{
+                chain outward {{ type nat hook postrouting priority 100; oifname wire {masquerade}; }}
+                chain inward {{ type nat hook prerouting priority -100; {forward}
+                }}
+                chain own {{ type filter hook input priority 0; iifname wire drop; }}
+            }}
+        """
+        nft(router, rules)
+
     def start(self, name, function, place=0, token=TOKEN):
-        log, namespace = self.folder / f"{name}.log", self._namespaces and self._namespaces[place]
+        log = self.folder / f"{name}.log"
+        namespace = self._namespaces and self._homes.get(place, self._namespaces[place])
 
         def run():
             if namespace:
-                assert ctypes.CDLL(None).setns(os.open(f"/run/netns/{namespace}", os.O_RDONLY), 0) == 0
+                enter(namespace)
             for stream in (1, 2):
                 os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), stream)
             return function()

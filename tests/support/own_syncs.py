@@ -52,3 +52,26 @@ class TwoSyncs(farflung.Strategy):
 
     def stages(self):
         return [SharedGradient(Every(3)), HalveGradients(), Step(), Elastic(Every(3))]
+
+
+class EveryOperation(Stage):
+    """Communicates as if all nodes were always there, and changes its state between its messages."""
+
+    def start(self, ctx):
+        self.shared.centre = ctx.params[0].clone()
+        self.shared.median = None
+
+    def __call__(self, ctx):
+        comm = ctx.comm
+        if self.shared.median:
+            self.shared.centre.lerp_(self.shared.median.wait(), 0.5)
+        self.shared.median = comm.start_gather_all([ctx.params], lambda rows: rows[0].median(0).values)
+        ctx.params.lerp_(self.shared.centre, 0.1)
+        comm.mean_within_(ctx.params, [[0, 3], [1, 2]])
+        rows = [row for row, node in enumerate(ctx.node_ids) if node != 1]
+        ctx.params.lerp_(comm.among([0, 2, 3]).mean(ctx.params[rows]), 0.1)
+
+
+class WithoutSyncs(farflung.Strategy):
+    def stages(self):
+        return [Step(), EveryOperation()]

@@ -78,12 +78,11 @@ def _coordinator(typed: dict[str, Any], started: float) -> None:
     interrupts = Interrupts()
     rules = Rules(**{name: checked(f"--{name.replace('_', '-')}", value, kinds[name]) for name, value in typed.items()})
     with interrupts.caught():
-        coordinate(
-            bind,
-            rules,
-            lambda news: print(time.strftime("%X"), printable(news), flush=True),
-            lambda: interrupts.received,
-        )
+        coordinate(bind, rules, lambda news: _say(f"{time.strftime('%X')} {news}"), lambda: interrupts.received)
+
+
+def _say(news: str) -> None:
+    print(printable(news), flush=True)
 
 
 def _compare(typed: dict[str, Any], started: float) -> bool:
@@ -124,12 +123,17 @@ def _plan(typed: dict[str, Any], started: float) -> None:
         return
     least = f"least bandwidth for {GOOD_UTILIZATION:.0%}"
     header = ["strategy", "sent per node and step", "memory per node", "time per step", "utilization", least]
-    print(terminal_table([header, *map(_row, forecasts)], notes))
+    rows = [header, *map(_row, forecasts)]
+    if any(each.relayed_bytes_per_step for each in forecasts):
+        relayed = [each.relayed_bytes_per_step for each in forecasts]
+        column = ["relayed per step", *("" if count is None else format_bytes(count) for count in relayed)]
+        rows = [[*row, cell] for row, cell in zip(rows, column, strict=True)]
+    print(terminal_table(rows, notes))
 
 
 def _doctor(typed: dict[str, Any], started: float) -> None:
-    out = Path(typed["out"]).expanduser() if "out" in typed else _new_folder()
-    diagnosis = diagnose(typed.get("device", "auto"), out)
+    out = Path(typed.pop("out")).expanduser() if "out" in typed else _new_folder()
+    diagnosis = diagnose(out=out, say=_say, **typed)
     print(diagnosis)
     print(printable(f"This text is in {out / RESULT_FILE}."))
     if not diagnosis.passed:
@@ -145,7 +149,7 @@ COMMANDS: dict[str, tuple[Callable[[dict[str, Any], float], bool | None], str, s
     "plan": (_plan, "[STRATEGY ...] ", "predict each strategy's cost on a network, without training"),
     "coordinator": (_coordinator, "--bind HOST:PORT ", "let the hosts of a live run find each other"),
     "replay": (_replay, "RUN ", "repeat a live run in one process, from any of its hosts' folders"),
-    "doctor": (_doctor, "", "check that small runs on a device give the weights that they should"),
+    "doctor": (_doctor, "", "check a device with small runs, or the links of a live run"),
     "recipes": (lambda typed, started: print(list_recipes()), "", "list the recipes that --config takes by name"),
 }
 """Each command's function, its positional arguments, and what it does."""

@@ -124,6 +124,9 @@ def _add_arguments(parser: argparse.ArgumentParser, command: str, arguments: Seq
         return flags | _add_options(parser, [option for option in FLAGS.values() if option.reporting], lambda _: True)
     if command == "doctor":
         add("--device", "D", "auto, cpu, cuda, cuda:N, mps, xla, or another accelerator (default: auto)")
+        add("--join", "HOST:PORT", "check and measure the way to this coordinator and its hosts, and not a device")
+        add("--bind", "HOST:PORT", "as for train")
+        add("--advertise", "HOST:PORT", "as for train")
         add("--out", "DIR", "the folder for the result (default: a new one under runs)")
         return flags
     if command == "coordinator":

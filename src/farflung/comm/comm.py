@@ -135,10 +135,12 @@ class Comm:
         rank = self._transport.rank
         weight = self.start_divisor(weights)
         mean = rows.new_zeros(rows.shape[1])
-        sums = dict(enumerate(mean.tensor_split(len(self._held))))
+        shares = iter(split_evenly(len(mean), sum(map(bool, self._held))))
+        widths = [len(next(shares)) if ids else 0 for ids in self._held]
+        sums = dict(enumerate(mean.split(widths)))
         ours = sums.pop(rank)
         weighted = rows * weights.to(rows)[:, None]
-        outgoing = {peer: [part] for peer, part in enumerate(weighted.tensor_split(len(self._held), 1))}
+        outgoing = {peer: [part] for peer, part in enumerate(weighted.split(widths, 1))}
         incoming = {peer: [rows.new_empty(len(self._held[peer]), len(ours))] for peer in sums}
         own = outgoing.pop(rank)
         swap_packed(self._transport, outgoing, incoming)

@@ -61,4 +61,11 @@ class LiveConfig(Config, refused_by=["compare", "plan"], why="whose runs are sim
         metavar="HOST:PORT",
         needs=[Need("join")],
     )
+    advertise: str | None = per_host(
+        None,
+        "where the others call this host, if a router forwards that port",
+        unset="where it listens",
+        metavar="HOST:PORT",
+        needs=[Need("join")],
+    )
     replay: Path | None = per_host(None, "repeat the rounds of the live run in this folder", excludes=["join"])

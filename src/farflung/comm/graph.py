@@ -49,6 +49,12 @@ class Graph:
         rest = self.where(~(torch.isin(self.senders, ids) | torch.isin(self.receivers, ids)))
         return dataclasses.replace(rest, part_of=(self.pattern, tuple(absent)))
 
+    def among(self, nodes: Sequence[int]) -> "Graph":
+        """The edges between these nodes, which must be sorted and are numbered anew from 0."""
+        ids = torch.tensor(nodes, dtype=torch.int64)
+        rest = self.where(torch.isin(self.senders, ids) & torch.isin(self.receivers, ids))
+        return Graph(torch.searchsorted(ids, rest.senders), torch.searchsorted(ids, rest.receivers), rest.weights)
+
     def matrix(self, num_nodes: int) -> Tensor:
         """The dense mixing matrix W, whose rows sum to 1."""
         matrix = torch.zeros(num_nodes, num_nodes, dtype=torch.float64)

@@ -9,6 +9,9 @@ from torch import Tensor
 
 Value = TypeVar("Value")
 
+SMALL_BYTES = 4096
+"""In a live run's sum of up to so many, a second hop costs more than sending everything to everyone."""
+
 
 class Pending(Generic[Value]):
     """A result that may still be on its way."""
@@ -28,6 +31,34 @@ class Pending(Generic[Value]):
 
 def finished(value: Value) -> Pending[Value]:
     return Pending(lambda: value)
+
+
+class Unsettled(Generic[Value]):
+    """What a round in the background gives. That is known only once it is clear which of its attempts counts."""
+
+    def __init__(self, settle: Callable[[], Value]) -> None:
+        self.settle = settle
+
+
+class UnsettledPending(Unsettled[Pending[Value]], Pending[Value]):
+    """Stands in for the `Pending` that such a round gives."""
+
+    def wait(self) -> Value:
+        return self.settle().wait()
+
+    def peek(self) -> Value:
+        return self.settle().peek()
+
+
+def settled(value: Value | Unsettled[Value]) -> Value:
+    return value.settle() if isinstance(value, Unsettled) else value
+
+
+def derived(value: Value | Unsettled[Value], function: Callable[[Value], Any]) -> Any:
+    """Gives `function` of the value, which is unsettled for as long as that is."""
+    if isinstance(value, Unsettled):
+        return Unsettled(lambda: function(value.settle()))
+    return function(value)
 
 
 class Transport(Protocol):

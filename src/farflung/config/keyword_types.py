@@ -180,6 +180,8 @@ class TrainKeywords(TypedDict, total=False):
     """The ids of this host's nodes, such as 0,1 or 0-7."""
     bind: str | None
     """Where this host listens for the others."""
+    advertise: str | None
+    """Where the others call this host, if a router forwards that port."""
     replay: str | os.PathLike[str] | None
     """Repeat the rounds of the live run in this folder."""
     out: str | os.PathLike[str] | None

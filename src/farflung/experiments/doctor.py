@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
@@ -20,6 +21,7 @@ from farflung._util.randomness import generator, seeded_globals
 from farflung.config.options import Options
 from farflung.engine.choices import PATHS
 from farflung.errors import BadInputError, first_line
+from farflung.experiments.survey import Survey, survey
 from farflung.launch.launcher import FinishedRun, run_to_end
 from farflung.models.gpt import GPT
 from farflung.reports.table import terminal_table
@@ -28,6 +30,7 @@ from farflung.training.devices import choose_device
 from farflung.version import __version__
 
 RESULT_FILE = "doctor.txt"
+NETWORK_FILE = "network.yaml"
 _STEPS = 8
 _SAMPLES = 128
 _CLASSES = 4
@@ -65,22 +68,28 @@ class Diagnosis:
     Attributes:
         machine: the versions and the device.
         findings: one for each check, with its `check`, `difference`, `tolerance`, `seconds`, `paths` and `problem`.
+        links: with `join`, what was measured. Its `network` is a network file, if other hosts were there.
         passed: no check has a problem.
     """
 
     machine: dict[str, str]
     findings: list[Finding]
+    links: Survey | None = None
 
     @property
     def passed(self) -> bool:
         return not any(finding.problem for finding in self.findings)
 
     def __str__(self) -> str:
-        header = ["check", "result", "difference", "tolerance", "seconds", "fast paths"]
-        problems = [f"{finding.check}: {finding.problem}" for finding in self.findings if finding.problem]
-        verdict = f"{len(self.findings) - len(problems)} of {len(self.findings)} checks passed."
-        table = terminal_table([header, *map(_row, self.findings)], [*problems, verdict])
-        return "\n".join([*(f"{name}: {value}" for name, value in self.machine.items()), "", table])
+        parts = ["\n".join(f"{name}: {value}" for name, value in self.machine.items())]
+        if self.links:
+            parts.append(str(self.links))
+        if self.findings:
+            header = ["check", "result", "difference", "tolerance", "seconds", "fast paths"]
+            problems = [f"{finding.check}: {finding.problem}" for finding in self.findings if finding.problem]
+            verdict = f"{len(self.findings) - len(problems)} of {len(self.findings)} checks passed."
+            parts.append(terminal_table([header, *map(_row, self.findings)], [*problems, verdict]))
+        return "\n\n".join(parts)
 
 
 def _row(finding: Finding) -> list[str]:
@@ -94,27 +103,38 @@ def _row(finding: Finding) -> list[str]:
     ]
 
 
-def diagnose(device_name: str, out: Path | None) -> Diagnosis:
-    """Runs every check, and with `out` writes the result there."""
-    device = choose_device(device_name, torch.float32)
+def diagnose(
+    out: Path | None,
+    say: Callable[[str], None],
+    device: str | None = None,
+    join: str | None = None,
+    bind: str | None = None,
+    advertise: str | None = None,
+) -> Diagnosis:
+    """Checks the device, the links, or both if both are named. With `out` it writes the result there."""
+    if (bind or advertise) and not join:
+        raise BadInputError("bind and advertise are for a live run. Give join too, or leave them out.")
+    chosen = choose_device(device or "auto", torch.float32)
     if out:
         _write(out, "The checks have not finished.")  # A bad folder is refused before the work.
-    dtype = "float32" if device.type in ("mps", "xla") else "float64"
-    findings = [_run_check(check, device_name) for check in _checks(dtype)]
-    diagnosis = Diagnosis(_machine(device), findings)
+    links = survey(join, bind, advertise, say) if join else None
+    if out and links and links.network:
+        _write(out, yaml.safe_dump(links.network, sort_keys=False, default_flow_style=None).rstrip(), NETWORK_FILE)
+        say(f"To plan for these links: farflung plan --num-nodes {links.num_nodes} --network {out / NETWORK_FILE} ...")
+    dtype = "float32" if chosen.type in ("mps", "xla") else "float64"
+    checks = _checks(dtype) if device or not join else []
+    diagnosis = Diagnosis(_machine(chosen), [_run_check(check, device or "auto") for check in checks], links)
     if out:
         _write(out, str(diagnosis))
     return diagnosis
 
 
-def _write(folder: Path, text: str) -> None:
+def _write(folder: Path, text: str, name: str = RESULT_FILE) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / RESULT_FILE).write_text(f"{text}\n", encoding="utf-8")
+        (folder / name).write_text(f"{text}\n", encoding="utf-8")
     except OSError as error:
-        raise BadInputError(
-            f"Cannot write {folder / RESULT_FILE}: {error.strerror}. Give another folder as out."
-        ) from None
+        raise BadInputError(f"Cannot write {folder / name}: {error.strerror}. Give another folder as out.") from None
 
 
 def _machine(device: torch.device) -> dict[str, str]:

@@ -131,7 +131,7 @@ def least_bandwidth(
     allowed = steps * (step_seconds * network.slowdown.mean() / utilization - pace)
     if network.jitter.any():
         free = dataclasses.replace(network, up=network.up + math.inf, down=network.down + math.inf, _of_one_byte={})
-        free = dataclasses.replace(free, latency=0 * network.latency, server_bandwidth=None)
+        free = dataclasses.replace(free, latency=0 * network.latency, server_bandwidth=None, coordinator=None)
         allowed -= run_clock(traffic, steps, free, step_seconds, seed).seconds - steps * pace
     collectives = [(costs[sent], sent.ticket) for sent in collectives_in(traffic.values())]
     if all(ticket is None for _, ticket in collectives):

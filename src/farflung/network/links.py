@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from farflung.comm.ledger import Collective
+from farflung.comm.transport import SMALL_BYTES
 
 Floats = NDArray[np.float64]
 Ids = NDArray[np.integer]
@@ -28,6 +29,13 @@ class Cost(NamedTuple):
     busiest: float
 
 
+class Coordinator(NamedTuple):
+    """That of a live run. `relayed` [sites, sites] tells whose messages pass through its link of that `rate`."""
+
+    relayed: NDArray[np.bool_]
+    rate: float
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Network:
     """Each node has its own link, with a rate for each direction, and its messages share it.
@@ -42,6 +50,7 @@ class Network:
         jitter: [N], the standard deviation of that time, as a share of it.
         time_between_failures, time_to_return: [N], in seconds. The first is a mean, and infinite if it never fails.
         server_site, server_bandwidth: where a server is, and the rate of its link if that was given.
+        coordinator: if there is one, messages travel as in a live run, and not as in torch's collectives.
     """
 
     description: str
@@ -55,7 +64,10 @@ class Network:
     time_to_return: Floats
     server_site: int = 0
     server_bandwidth: float | None = None
-    _of_one_byte: dict[Hashable, Cost] = dataclasses.field(default_factory=dict, repr=False)
+    coordinator: Coordinator | None = None
+    _of_one_byte: dict[Hashable, tuple[float, float, float, float]] = dataclasses.field(
+        default_factory=dict, repr=False
+    )
 
     @property
     def has_failures(self) -> bool:
@@ -78,6 +90,8 @@ class Network:
         """Of all that a run in lock step depends on, which includes the links between the nodes."""
         links = (self.up.ravel(), self.down.ravel(), self.latency.ravel(), [self.server_bandwidth or np.inf])
         content = self.fingerprint.encode() + np.concatenate([self.sites, *links]).tobytes()
+        if self.coordinator:
+            content += self.coordinator.relayed.tobytes() + np.float64(self.coordinator.rate).tobytes()
         return hashlib.blake2b(content, digest_size=4).hexdigest()
 
     def without_failures(self) -> "Network":
@@ -99,13 +113,60 @@ class Network:
     def cost(self, sent: Collective) -> Cost:
         if sent.operation == "server":
             return self._server(sent)
-        key = sent.operation, sent.pattern, sent.absent
+        transfer, latency, copies, _ = self._per_byte(sent)
+        return Cost(transfer * sent.payload, latency, copies * sent.payload)
+
+    def relayed_bytes(self, sent: Collective) -> float:
+        """Gives those that a live run's coordinator receives of it, and sends on."""
+        return 0.0 if sent.operation == "server" else self._per_byte(sent)[-1] * sent.payload
+
+    def _per_byte(self, sent: Collective) -> tuple[float, float, float, float]:
+        """Gives the `Cost` for a payload of one byte, and the bytes that are relayed."""
+        is_small = sent.payload <= SMALL_BYTES
+        key = sent.operation, sent.pattern, sent.absent, is_small
         if key not in self._of_one_byte:
             count = len(self.sites)
             rows = (np.arange(count), np.zeros(count, dtype=int)) if (members := sent.members()) is None else members
-            self._of_one_byte[key] = Cost(*map(float, getattr(self, f"_{sent.operation}")(*rows)))
-        transfer, latency, copies = self._of_one_byte[key]
-        return Cost(transfer * sent.payload, latency, copies * sent.payload)
+            if self.coordinator and sent.operation != "download":
+                cost, relayed = self._live(sent.operation, is_small, self.coordinator, *rows)
+            else:
+                cost = getattr(self, f"_{sent.operation}")(*rows)
+                relayed = 0.0
+            self._of_one_byte[key] = float(cost.transfer), float(cost.latency), float(cost.busiest), relayed
+        return self._of_one_byte[key]
+
+    def _live(
+        self, operation: str, is_small: bool, coordinator: Coordinator, first: Ids, second: Ids
+    ) -> tuple[Cost, float]:
+        """Hosts send without being asked, so a hop takes half a round trip. One more hop confirms the round.
+
+        In place of a ring, each member sums one piece and hands it to all. Two members just swap their payloads.
+        """
+        share = 1.0
+        hops = 1
+        if operation == "exchange":
+            cost = self._exchange(first, second)
+            relayed = coordinator.relayed[self.sites[first], self.sites[second]].sum()
+        else:
+            cost = self._gather(first, second)
+            present = self._present(first, second)
+            relayed = ((present @ coordinator.relayed) * present).sum() - (
+                present * coordinator.relayed.diagonal()
+            ).sum()
+            size = present.sum(1).max()
+            if operation == "ring" and size > 2 and not is_small:
+                share = 2 / size
+                hops = 2
+        is_a_link = ~np.eye(len(self.up), dtype=bool) | (np.bincount(self.sites, minlength=len(self.up)) > 1)
+        latency = (hops * cost.latency + self.latency[is_a_link].max()) / 2
+        transfer = share * max(cost.transfer, relayed / coordinator.rate)
+        return Cost(transfer, latency, share * cost.busiest), float(share * relayed)
+
+    def _present(self, members: Ids, groups: Ids) -> Floats:
+        """[groups, sites]: how many members each group has at each site."""
+        present = np.zeros((groups.max() + 1, len(self.up)))
+        np.add.at(present, (groups, self.sites[members]), 1)
+        return present
 
     def _server(self, sent: Collective) -> Cost:
         """The uploads, and then the replies. The server's own link is a limit only if it was given."""
@@ -129,8 +190,7 @@ class Network:
         return Cost((copies / slowest).max(), delays.max(), copies.max())
 
     def _gather(self, members: Ids, groups: Ids) -> Cost:
-        present = np.zeros((groups.max() + 1, len(self.up)))
-        np.add.at(present, (groups, self.sites[members]), 1)
+        present = self._present(members, groups)
         transfer = latency = 0.0
         for site in np.flatnonzero(present.any(0)):
             peers = present[present[:, site] > 0] - (np.arange(len(self.up)) == site)

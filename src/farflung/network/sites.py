@@ -9,10 +9,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from farflung._util.validation import Count, CountOrZero, checked
 from farflung.errors import BadInputError, suggestion
-from farflung.network.links import Network
+from farflung.network.links import Coordinator, Network
 from farflung.network.units import parse_rate, parse_seconds
 
-FORMAT_VERSION, MOST_SITES = 2, 256
+FORMAT_VERSION = 3
+MOST_SITES = 256
 _LEAST_TIME_BETWEEN_FAILURES = 0.01
 _REASONS = dict.fromkeys(("dict_type", "model_type"), "must hold lines of the form `key: value`.")
 _REASONS |= dict.fromkeys(("too_short", "too_long"), f"must name from 1 to {MOST_SITES} sites.")
@@ -61,6 +62,10 @@ class Server(_Section):
     bandwidth: Rate | None = None
 
 
+class CoordinatorSection(_Section):
+    bandwidth: Rate = np.inf
+
+
 class Site(_Section):
     """`bandwidth` and `latency` hold among its nodes. `up` and `down` limit each node's link to other sites."""
 
@@ -77,6 +82,7 @@ class Site(_Section):
 class Between(_Section):
     bandwidth: Rate
     latency: Seconds = 0.0
+    relayed: Annotated[bool, _typed_as(bool)] = False
 
 
 class Link(Between):
@@ -95,13 +101,14 @@ class NetworkFile(_Section):
     jitter: Jitter = 0.0
     failures: Failures | None = None
     server: Server | None = None
+    coordinator: CoordinatorSection | None = None
 
 
 def network_of_sites(content: Mapping[str, Any], num_nodes: int) -> Network:
     try:
-        # Format 2 only adds to format 1.
-        if (version := str(_normalized(content).get("format_version", FORMAT_VERSION))) not in ("1", "2"):
-            raise BadInputError(f"its format_version is {version}. Write 2, or if a newer farflung made it, use that.")
+        # Each format only adds to the one before.
+        if (version := str(_normalized(content).get("format_version", FORMAT_VERSION))) not in ("1", "2", "3"):
+            raise BadInputError(f"its format_version is {version}. Write 3, or if a newer farflung made it, use that.")
         return _network(NetworkFile.model_validate(content), num_nodes)
     except ValidationError as error:
         problem = error.errors()[0]
@@ -117,7 +124,10 @@ def _network(file: NetworkFile, num_nodes: int) -> Network:
     counts = [site.nodes for site in file.sites.values()]
     if sum(counts) != num_nodes:
         raise BadInputError(f"its sites have {sum(counts):,} nodes, and the run has {num_nodes:,}. Make them equal.")
-    rates, latency = _between_sites(file)
+    rates, latency, relayed = _between_sites(file)
+    if relayed.any() and not file.coordinator:
+        raise BadInputError("only a live run has relayed links. Add a coordinator, with the bandwidth of its link.")
+    coordinator = file.coordinator and Coordinator(relayed, file.coordinator.bandwidth)
     up = np.minimum(rates, [[site.up] for site in file.sites.values()])
     down = np.minimum(rates, [site.down for site in file.sites.values()])
     for index, (name, site) in enumerate(file.sites.items()):
@@ -130,9 +140,10 @@ def _network(file: NetworkFile, num_nodes: int) -> Network:
             raise BadInputError(f"slow_nodes names node {node}, but the ids run from 0 to {num_nodes - 1}.")
         slowdown[node] = factor
     description = f"the sites {', '.join(file.sites)}" if len(counts) <= 6 else f"{len(counts)} sites"
+    description += ", in a live run" if coordinator else ""
     sites = np.repeat(np.arange(len(counts)), counts)
     jitter, between, away = np.array([_disturbances(site, file) for site in file.sites.values()])[sites].T
-    return Network(description, sites, up, down, latency, slowdown, jitter, between, away, *_server(file))
+    return Network(description, sites, up, down, latency, slowdown, jitter, between, away, *_server(file), coordinator)
 
 
 def _disturbances(site: Site, file: NetworkFile) -> tuple[float, float, float]:
@@ -147,9 +158,11 @@ def _server(file: NetworkFile) -> tuple[int, float | None]:
     return 0 if server.site is None else names.index(server.site), server.bandwidth
 
 
-def _between_sites(file: NetworkFile) -> tuple[Any, Any]:
+def _between_sites(file: NetworkFile) -> tuple[Any, Any, Any]:
+    """Gives the rate and the latency of each pair, and whether it is relayed."""
     names, usual = list(file.sites), file.between or Between.model_construct(bandwidth=np.nan)
-    values, seen = np.full((len(names), len(names), 2), (usual.bandwidth, usual.latency)), set()
+    values = np.full((len(names), len(names), 3), (usual.bandwidth, usual.latency, usual.relayed))
+    seen = set()
     for number, link in enumerate(file.links, 1):
         for end in set(link.sites) - set(names):
             raise BadInputError(f"link {number} names {end!r}, which is no site. {suggestion(end, names)}")
@@ -157,7 +170,7 @@ def _between_sites(file: NetworkFile) -> tuple[Any, Any]:
             raise BadInputError(f"link {number} must join two different sites that no other link joins.")
         seen.add(ends)
         (first, second), given = map(names.index, ends), usual.model_dump() | link.model_dump(exclude_unset=True)
-        values[first, second] = values[second, first] = given["bandwidth"], given["latency"]
+        values[first, second] = values[second, first] = given["bandwidth"], given["latency"], given["relayed"]
     for first, second in np.argwhere(np.isnan(values[..., 0]) & ~np.eye(len(names), dtype=bool))[:1]:
         raise BadInputError(f"no bandwidth joins {names[first]} and {names[second]}. Give it in `between` or `links`.")
-    return values[..., 0], values[..., 1].copy()
+    return values[..., 0], values[..., 1].copy(), (values[..., 2] > 0) & ~np.eye(len(names), dtype=bool)

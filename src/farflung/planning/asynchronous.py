@@ -34,6 +34,7 @@ class Cost(NamedTuple):
     bytes_per_step: float
     least_bandwidth: float | None
     synced: float
+    relayed_bytes_per_step: float | None = None
 
 
 def asynchronous_cost(

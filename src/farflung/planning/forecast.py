@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
-from farflung.comm.ledger import sync_steps
+from farflung.comm.ledger import collectives_in, sync_steps
 from farflung.config.options import OPTIONS, Options, Update
 from farflung.config.settings import is_object
 from farflung.errors import BadInputError
@@ -33,7 +33,10 @@ _OF_FAILURES = (
 
 @dataclasses.dataclass(frozen=True)
 class Forecast:
-    """Means over the run. `least_bytes_per_second` reaches GOOD_UTILIZATION, and is None if no bandwidth does."""
+    """Means over the run. `least_bytes_per_second` reaches GOOD_UTILIZATION, and is None if no bandwidth does.
+
+    `relayed_bytes_per_step` pass through the coordinator. It is None unless the run is live and in lock step.
+    """
 
     strategy: str
     steps: int
@@ -43,6 +46,7 @@ class Forecast:
     utilization: float
     peak_bytes_per_second: float
     least_bytes_per_second: float | None
+    relayed_bytes_per_step: float | None
 
 
 def forecast(
@@ -74,6 +78,7 @@ def forecast(
         utilization=cost.clock.utilization,
         peak_bytes_per_second=cost.clock.peak_rate,
         least_bytes_per_second=cost.least_bandwidth,
+        relayed_bytes_per_step=cost.relayed_bytes_per_step,
     )
 
 
@@ -89,11 +94,13 @@ def _lock_step_cost(estimate: Estimate, network: Network, step_seconds: float) -
         dry = estimate.dry_run()
         checkpoints = Checkpoints.of(estimate.options, estimate.length.steps_per_epoch)
         clock = run_clock(dry.traffic, steps, network, step_seconds, seed, checkpoints)
+    relayed = sum(map(network.relayed_bytes, collectives_in(dry.traffic.values()))) if network.coordinator else None
     return Cost(
         clock=clock,
         bytes_per_step=dry.bytes_per_node / steps,
         least_bandwidth=least_bandwidth(dry.traffic, steps, network, step_seconds, GOOD_UTILIZATION, seed),
         synced=max(sync_steps(dry.traffic), default=0) / steps,
+        relayed_bytes_per_step=relayed and relayed / steps,
     )
 
 

@@ -34,6 +34,7 @@ class ChangingMembership(Membership, abc.ABC):
         super().attach(pipeline, owner, max_steps)
         self.result: dict[str, Any] | None = None
         self._healer = Healer(pipeline)
+        self._last_begun: Position | None = None
         self._ctx.attendance = self
         pipeline.only_in_rounds = True
 
@@ -81,7 +82,18 @@ class ChangingMembership(Membership, abc.ABC):
         self.result = saved["result"]
 
     def _position_of(self, fragment: int) -> Position:
-        return Position(self.step, stage=self._pipeline.position, fragment=fragment)
+        """Gives the place of the round that begins now. That is after any other that its stage has begun."""
+        position = Position(self.step, stage=self._pipeline.position, fragment=fragment)
+        last = self._last_begun
+        if last and last._replace(fragment=0) == position._replace(fragment=0):
+            position = position._replace(fragment=max(fragment, last.fragment + 1))
+        self._last_begun = position
+        return position
+
+    def _run_stages(self, lr: float, first_stage: int = 0) -> None:
+        self._last_begun = None
+        self.result = None
+        self.events = self._pipeline.run(self.step, lr, first_stage)
 
     def _closes_here(self) -> bool:
         return self.step == self._max_steps

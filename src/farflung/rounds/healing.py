@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from farflung._util.trees import map_tensors
+from farflung._util.trees import map_tensors, tensors_in
 from farflung.strategies.pipeline import Pipeline
 
 
@@ -37,6 +37,18 @@ class Healer:
         for row in rows:
             self._nodes.import_row(row, state["node"] | {"extra": copy.deepcopy(state["node"]["extra"])})
             self._pipeline.import_row(row, {"stages": state["stages"], "optimizer": self._fresh_for(row)})
+
+    @torch.no_grad()
+    def admit(self, rows: list[int]) -> None:
+        """Prepares nodes that were healed some steps ago, and have only listened since."""
+        for stage in self._pipeline.named_stages.values():
+            for key in stage.reset_on_join:
+                for tensor in tensors_in(getattr(stage.per_node, key, None)):
+                    tensor[rows] = 0
+            with self._nodes.updating():
+                stage.on_entry(self._pipeline.ctx, rows)
+        for row in rows:
+            self.reset_optimizer(row)
 
     def reset_optimizer(self, row: int) -> None:
         self._pipeline.import_row(row, {"stages": {}, "optimizer": self._fresh_for(row)})

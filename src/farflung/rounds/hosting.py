@@ -1,14 +1,13 @@
 """What every host of a live run does while it waits for the others."""
 
 from collections.abc import Hashable
-from typing import NoReturn
 
 from farflung.errors import Interrupted
 from farflung.rounds.membership import Owner
 
 
 class Waiting:
-    """Saves once for each state, and lets a signal end the wait."""
+    """Saves once for each state."""
 
     def __init__(self, owner: Owner) -> None:
         self._owner = owner
@@ -20,6 +19,6 @@ class Waiting:
             self._saved = step, version
             self._owner.warn(f"Saved the state of step {step:,}.")
 
-    def stop(self, step: int, version: Hashable = None) -> NoReturn:
-        self.save(step, version)
-        raise Interrupted(f"Stopped after step {step}. The same command joins the run again, with the same --out.")
+
+def interrupted_after(step: int) -> Interrupted:
+    return Interrupted(f"Stopped after step {step}. The same command joins the run again, with the same --out.")

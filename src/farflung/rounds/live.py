@@ -1,80 +1,90 @@
-"""One host's side of a live run in lock step: prepare, vote, and then commit or try again."""
+"""One host's side of a live run in lock step."""
 
 import contextlib
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
-from farflung._util.trees import map_tensors
-from farflung.comm.live.group import Group
-from farflung.comm.live.host import Agreed, Host
-from farflung.comm.live.link import Link
-from farflung.comm.live.links import Links
-from farflung.comm.live.messages import OPENING, UNTRAINED, Attempt, Position, Seat, Version
-from farflung.comm.transport import LocalTransport
+from farflung._util.trees import map_tensors, tensor_bytes
+from farflung.comm.in_rounds import CommInRounds
+from farflung.comm.live.host import Host
+from farflung.comm.live.messages import OPENING, UNTRAINED, Join, Position, Seat, Version, View
+from farflung.comm.live.rounds import Round, Rounds
+from farflung.comm.retries import RoundTraffic
+from farflung.comm.transport import LocalTransport, Transport, Unsettled
 from farflung.comm.world import on_all_ranks
 from farflung.errors import BadInputError, PeerLostError, RunFailedError
-from farflung.nodes.modules import tensors_of
 from farflung.nodes.state_map import StateMap
 from farflung.rounds.changing import ChangingMembership
-from farflung.rounds.hosting import Waiting
+from farflung.rounds.hosting import Waiting, interrupted_after
+from farflung.rounds.joining import Donor, Joiner
 from farflung.rounds.membership import Owner, Turn
-from farflung.rounds.trees import most_bytes_for, receive_tree, send_tree
 from farflung.runfolder.checksums import plain_checksum
 from farflung.runfolder.identity import Scope
-from farflung.runfolder.members import MemberLog
+from farflung.runfolder.members import Entry, MemberLog
+from farflung.strategies.core import Sync
 from farflung.strategies.core.context import Message
 from farflung.strategies.pipeline import Pipeline
 
+# The messages that pile up for joiners may take so many copies of the weights, and so many bytes more.
+_COPIES_FOR_JOINERS = 8
+_BYTES_FOR_JOINERS = 256 << 20
+_SECONDS_BETWEEN_COUNTS = 1.0
+
 
 class _Joined(Exception):
-    """Ends the step of a host that was no member of its round, and has got the `state` of the `donor` instead."""
+    """Ends the step of a host that has no place among the members, and has got a donor's `state` instead."""
 
-    def __init__(self, state: dict[str, Any], donor: Seat) -> None:
+    def __init__(self, joiner: Joiner, state: dict[str, Any]) -> None:
+        self.joiner = joiner
         self.state = state
-        self.donor = donor
 
 
 class Live(ChangingMembership):
-    """The coordinator names the members of each attempt at a round, and says whether it counts.
-
-    Attributes:
-        version: names the shared state that this host has.
-    """
+    """Runs the strategy over this host's `Rounds`, whose `Participant` it is."""
 
     def __init__(self, host: Host) -> None:
         super().__init__(held=host.seat.nodes)
         self._host = host
         self._alone = LocalTransport()
+        self._has_opened = False
         self._has_finished = False
         self._tokens_in_rounds = 0
         self._own_tokens: int | Tensor = 0
+        self._closing_tokens = 0
         self._unfinished: dict[str, Any] | None = None  # What it takes to go on with a step that waits for a round.
-        self._joiners: list[Link] = []
+        self._operation_at: tuple[int, int] | None = None  # The step and the stage of the last round of no `Sync`.
+        self._traffic: dict[Round, RoundTraffic] = {}
+        self._logged_joins: set[str] = set()
+        self._counted_at = 0.0
 
     @property
     def tokens(self) -> int:
-        return self._tokens_in_rounds + int(self._own_tokens)
+        return self._tokens_in_rounds + (self._closing_tokens if self.result else int(self._own_tokens))
+
+    @property
+    def version(self) -> Version:
+        """Names the shared state that this host has."""
+        return self._rounds.version
 
     def attach(self, pipeline: Pipeline, owner: Owner, max_steps: int | None) -> None:
         super().attach(pipeline, owner, max_steps)
-        self._ctx.comm.regroup(self._alone, [self._host.seat.nodes])
+        self._comm = self._ctx.comm
+        self._comm.regroup(self._alone, [self._host.seat.nodes])
+        self._ctx.comm_outside_rounds = CommInRounds(self._comm, self)
+        self._ctx.background = self
         self._devices = self._nodes.placement.inside
         self._host.unite(self._devices)
         self._waiting = Waiting(owner)
-        module = self._nodes.modules[0]
-        self._most_bytes = most_bytes_for(tensors_of(module))
-        self.version = Version(UNTRAINED, self._weights_checksum())
+        self._rounds = Rounds(self._host, self._devices, self, Version(UNTRAINED, self._weights_checksum()))
+        self._donor = Donor(self._host, self._rounds, pipeline, self._state_for_joiners)
         self.log = MemberLog(first_weights=self.version.id, missed=[0] * self._ctx.num_nodes)
         # A mask may be infinite from the start.
-        self._finite_buffers = [name for name, buffer in module.named_buffers() if buffer.isfinite().all()]
-        if any(getattr(stage, "delay", 0) for stage in pipeline.stages):
-            warnings.warn(
-                "In a live run, a delayed message is applied late, but the hosts wait while it travels.", stacklevel=2
-            )
+        buffers = self._nodes.modules[0].named_buffers()
+        self._finite_buffers = [name for name, buffer in buffers if buffer.isfinite().all()]
 
     # The run.
 
@@ -85,164 +95,268 @@ class Live(ChangingMembership):
         shapes = self._devices.share(plain_checksum([list(shape) for shape in self._nodes.layout.shapes]))
         facts["the number of devices per node"] = self._devices.size
         facts["the checksum of how they divide the weights"] = plain_checksum(shapes)
-        self._host.enter(self.version, self._ctx.num_nodes, facts)
-        with self._healing():
-            self._meet(OPENING if self.version.position == UNTRAINED else None, lambda members: None)
+        self._host.enter(
+            facts,
+            role="lock step",
+            num_nodes=self._ctx.num_nodes,
+            version=self.version,
+            reached=self.version.position,
+            catches_up=self._pipeline.catches_up,
+            is_outside=True,
+        )
+        self._has_opened = True
+        self._rounds.replace_state(self.version, self.step)
         self._finish_step()
         return True
 
     def _finish_step(self) -> None:
         """Takes the rounds that are still to come in this step, after a load or a wait that was given up."""
-        self._host.post(version=self.version)
-        unfinished = self._unfinished
-        if unfinished:
-            self._nodes.import_gradients(unfinished["gradients"])
-            with self._healing():
-                self.events = self._pipeline.run(self.step, unfinished["lr"], unfinished["stage"])
+        with self._joining():
+            unfinished = self._unfinished
+            if self.version.position == UNTRAINED:
+                self._take(OPENING, lambda members: None)
+            elif unfinished:
+                self._nodes.import_gradients(unfinished["gradients"])
+                self._run_stages(unfinished["lr"], unfinished["stage"])
+            if self._rounds.standing.boundary <= self.step:
+                self._end_step()
         self._close_if_due()
 
     def update(self, turn: Turn, lr: float, tokens: int | Tensor, first_stage: int = 0) -> None:
         self.step = turn.step
-        self.result = None
         self._own_tokens = self._own_tokens + tokens
-        with self._healing():
-            self.events = self._pipeline.run(turn.step, lr, first_stage)
+        with self._joining():
+            self._run_stages(lr, first_stage)
+            self._end_step()
 
-    def take_round(self, fragment: int, prepare: Callable[[list[int]], Message]) -> Message | None:
-        position = self._position_of(fragment)
-        if position <= self.version.position:  # It was committed before the checkpoint that this step goes on from.
-            return None
-        self._unfinished = {"lr": self._ctx.lr, "stage": position.stage, "gradients": self._nodes.export_gradients()}
-        prepared = self._meet(position, prepare)
-        self._unfinished = None
-        return prepared
+    def _end_step(self) -> None:
+        with self._timed():
+            self._rounds.pass_boundary(self.step)
+            self._donor.end_step(self.step)
+        self._report_progress()
+
+    def _report_progress(self) -> None:
+        self._host.note(step=self.step)
+        if time.monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
+            self._counted_at = time.monotonic()
+            held = sum(link.bytes_held for link in self._host.links.all().values())
+            limit = _COPIES_FOR_JOINERS * tensor_bytes(self._nodes.weights(0)) + _BYTES_FOR_JOINERS
+            self._host.note(is_crowded=held > limit)
 
     def close_round(self) -> None:
         if self._unfinished:
             self._finish_step()
         if self.result is None:
-            with self._healing():
-                self.result = self._meet(Position(self.step, closing=True), self._mean_of)
+            with self._joining():
+                self._close()
+
+    def _close(self) -> None:
+        with self._timed():
+            self._rounds.settle()
+        self._rounds.stop_if_given_up()
+        self.result = self._take(Position(self.step, closing=True), self._mean_of)
 
     def finish(self) -> None:
         self._has_finished = True
         super().finish()
 
     def leave(self) -> None:
-        self._host.leave(self._has_finished)
-
-    # A round.
-
-    def _meet(self, due: Position | None, prepare: Callable[[list[int]], Message]) -> Message | None:
-        """Gives what `prepare` gave in the attempt that counts. Raises `_Joined` if the others went on without it."""
-        on_all_ranks(self._devices, self._require_finite)  # This host then drops out, and has spoilt nothing.
-        ledger = self._ctx.comm.ledger
-        self._ledger_before = dict(ledger.totals), list(ledger.events)
-        self._prepare: Callable[[list[int]], Any] | None = prepare
+        has_result = self._has_opened and self.result is not None
         try:
-            with self._owner.saving_on_failure(), self._timed():
-                while agreed := self._host.meet(due, self):
-                    if self._host.seat in agreed.attempt.members:
-                        prepared: Message = self._commit(agreed)
-                        return prepared
-                    self._try_to_join(agreed)
+            if has_result:
+                self._donor.end_run(self.step)
+        finally:
+            self._has_opened = False
+            self._host.leave(self._has_finished, has_result)
+
+    # The strategy's rounds.
+
+    def take_round(self, fragment: int, prepare: Callable[[list[int]], Message]) -> Message | None:
+        position = self._position_of(fragment)
+        if position <= self.version.position:  # It was committed before the checkpoint that this step goes on from.
             return None
-        finally:
-            self._prepare = None
-            self._prepared: Any = None
+        stage = self._pipeline.stages[position.stage]
+        is_repeatable = isinstance(stage, Sync) and self._operation_at != (self.step, position.stage)
+        if is_repeatable and not self._rounds.pending:
+            self._unfinished = {
+                "lr": self._ctx.lr,
+                "stage": position.stage,
+                "gradients": self._nodes.export_gradients(),
+            }
+        prepared: Message = self._take(position, prepare, self._unfinished is not None)
+        self._unfinished = None
+        return prepared
 
-    def attempt(self, attempt: Attempt, links: Links) -> None:
-        assert self._prepare
-        comm = self._ctx.comm
-        group = Group(links, attempt.members, self._host.seat, carry_on=self._devices.size > 1)
-        comm.regroup(self._nodes.placement.towards_other_nodes(group), [seat.nodes for seat in attempt.members])
+    def start_round(self, fragment: int, prepare: Callable[[list[int]], Message]) -> Unsettled[Message]:
+        self._unfinished = None
+        round = self._begin(self._position_of(fragment), prepare, in_background=True, is_repeatable=False)
+
+        def settle() -> Message:
+            with self._timed():
+                self._rounds.settle(round)
+            message: Message = round.message
+            return message
+
+        return Unsettled(settle)
+
+    def take_operation(
+        self, prepare: Callable[[list[int]], Message], in_background: bool
+    ) -> Message | Unsettled[Message]:
+        self._unfinished = None
+        self._operation_at = self.step, self._pipeline.position
+        if in_background:
+            return self.start_round(0, prepare)
+        prepared: Message = self._take(self._position_of(0), prepare, is_repeatable=False)
+        return prepared
+
+    def _take(self, position: Position, prepare: Callable[[list[int]], Any], is_repeatable: bool = True) -> Any:
+        return self._begin(position, prepare, False, is_repeatable).message
+
+    def _begin(
+        self, position: Position, prepare: Callable[[list[int]], Any], in_background: bool, is_repeatable: bool
+    ) -> Round:
+        on_all_ranks(self._devices, self._require_finite)  # This host then drops out, and has spoilt nothing.
+        tokens = int(self._own_tokens) - sum(round.tokens for round in self._rounds.pending)
+        round = Round(position, prepare, tokens, in_background, is_repeatable)
+        self._traffic[round] = RoundTraffic(self._comm.ledger)
+        can_save = is_repeatable and not (self._rounds.pending or self._rounds.is_following)
+        with self._owner.saving_on_failure() if can_save else contextlib.nullcontext(), self._timed():
+            self._rounds.take(round)
+        return round
+
+    # What the rounds ask of their participant.
+
+    def run(self, round: Round, transport: Transport, seats: list[Seat], members: list[Seat]) -> Any:
+        self._comm.regroup(self._nodes.placement.towards_other_nodes(transport), [seat.nodes for seat in seats])
         try:
-            self._prepared = self._prepare(_nodes_of(attempt.members))
+            with self._traffic[round].attempt(), torch.no_grad():
+                return round.prepare(_nodes_of(members))
         finally:
-            comm.regroup(self._alone, [self._host.seat.nodes])
-        # Since each waits for this word from every other, nobody votes while a member still computes.
-        self._tokens_of_round = sum(group.share(int(self._own_tokens)))
-        failure = next(filter(None, self._devices.share(group.failure)), None)
-        if failure:
-            raise PeerLostError(failure)
+            self._comm.regroup(self._alone, [self._host.seat.nodes])
 
-    def discard(self) -> None:
-        ledger = self._ctx.comm.ledger
-        totals, events = self._ledger_before
-        ledger.totals = dict(totals)
-        ledger.events = list(events)
-        self._prepared = None
+    def discard(self, round: Round) -> None:
+        self._traffic.pop(round).discard()
 
-    def stalled(self) -> None:
-        self._waiting.save(self.step, self.version)
+    def commit(self, round: Round, members: list[Seat], view: View | None, tokens: int) -> None:
+        del self._traffic[round]
+        if round.position.closing:  # Joiners miss some of those, so they leave the count as it is.
+            self._closing_tokens = tokens
+        else:
+            self._tokens_in_rounds += tokens
+            self._own_tokens = self._own_tokens - round.tokens
+        if view:
+            self._log_joins(view, round.position.step + round.position.closing)
+        self.log.add(round.position, _nodes_of(members), [])
+
+    def _log_joins(self, view: View, step: int) -> None:
+        """Logs those of the hosts that are members in that step. All hosts of a round do so alike."""
+        for seat in view.members_at(step):
+            join = view.joins.get(seat.host)
+            if join and join.enters is not None and join.id not in self._logged_joins:
+                self._logged_joins.add(join.id)
+                entry = Entry(copied=join.copied, entered=join.enters, donor=join.donor.first, nodes=list(seat.nodes))
+                self.log.add_entry(entry)
+
+    def download(self, join: Join) -> None:
+        joiner = Joiner(self._host, self._rounds, self._pipeline, join)
+        self._host.note(step=-1)
+        try:
+            state = joiner.receive()
+        except PeerLostError as error:
+            self._host.say(f"The state of the {join.donor} did not arrive, since {error}.")
+        else:
+            raise _Joined(joiner, state)
 
     def is_interrupted(self) -> bool:
         return self._owner.is_interrupted()
 
-    def stop(self) -> NoReturn:
-        self._waiting.stop(self.step, self.version)
+    def save(self) -> None:
+        if not self._rounds.is_following:
+            self._waiting.save(self.step, self.version)
 
-    def _commit(self, agreed: Agreed) -> Any:
-        attempt = agreed.attempt
-        self.version = attempt.result
-        self._tokens_in_rounds += self._tokens_of_round
-        self._own_tokens = 0
-        self.log.add(attempt.result.position, _nodes_of(attempt.members), _nodes_of(attempt.joiners))
-        self._joiners += agreed.healing_links
-        return self._prepared
+    def stop(self, obstacle: str | None) -> NoReturn:
+        self.save()
+        raise self._host.timed_out(obstacle) if obstacle else interrupted_after(self.step)
 
-    # Healing.
+    # Joining.
+
+    def _state_for_joiners(self) -> dict[str, Any]:
+        own = self._own_state() | {"own_tokens": 0}
+        return self._healer.state_of(0) | {"shared": self._pipeline.export_shared(), "membership": own}
 
     @contextlib.contextmanager
-    def _healing(self) -> Iterator[None]:
-        """After the rounds inside it, this host hands its state to those who joined, or else takes a member's."""
+    def _joining(self) -> Iterator[None]:
+        """If the others go on without this host inside it, the host joins them anew."""
+        before = self.step
         try:
             yield
-            if self._joiners:
-                with self._timed():
-                    self._hand_over()
-        except _Joined as joined:
-            self._take_over(joined.state, joined.donor)
-        finally:
-            while self._joiners:
-                self._joiners.pop().close()
-
-    def _hand_over(self) -> None:
-        state = self._healer.state_of(0) | {"shared": self._pipeline.export_shared(), "membership": self._own_state()}
-        send_tree(self._joiners, state, self._ctx.params.device)
-        for link in self._joiners:
-            with contextlib.suppress(PeerLostError):  # A joiner hangs up once it has everything.
-                link.receive(0)
-
-    def _try_to_join(self, agreed: Agreed) -> None:
-        """Raises `_Joined`, unless a part of the state did not arrive."""
-        donor = agreed.attempt.members[0]
-        failure = None
-        with contextlib.closing(agreed.healing_links[0]) as link:
-            try:
-                state = receive_tree(link, self._most_bytes, self._ctx.params.device)
-            except PeerLostError as error:
-                failure = str(error)
-        failure = next(filter(None, self._devices.share(failure)), None)
-        if not failure:
-            raise _Joined(state, donor)
-        self._host.say(f"The state of the {donor} did not arrive, since {failure}.")
-        self._host.post(healing=None)
-
-    def _take_over(self, state: dict[str, Any], donor: Seat) -> None:
-        before = self.step
-        has_lost_work = self._unfinished is not None or (before > 0 and self.version.position.step < before)
-        self._ctx.comm.ledger.events.clear()
-        self._ctx.curves.clear()
-        self._pipeline.import_shared(state["shared"])
-        self._healer.heal(range(len(self._nodes)), state)
-        self._load_own_state(state["membership"])
-        self._host.post(version=self.version, healing=None)
-        if has_lost_work:
+            return
+        except _Joined as first:
+            joined: _Joined | None = first
+        if before > max(self.version.position.step, 0) or self._unfinished:
             self._host.say("The others went on without this host, so its work since its last round is dropped.")
+        while joined:
+            donor = joined.joiner.donor
+            try:
+                self._take_over(joined.state)
+                self._catch_up(joined.joiner)
+                joined = None
+            except _Joined as again:
+                joined = again
+        self.events = ()
+        self._ctx.curves.clear()
         if self.step:
             self._host.say(f"This host goes on from step {self.step:,}, with the state of the {donor}.")
         self._owner.jumped(before)
+
+    def _take_over(self, state: dict[str, Any]) -> None:
+        self._comm.ledger.events.clear()
+        self._traffic.clear()
+        self._logged_joins.clear()
+        self._pipeline.import_shared(state.pop("shared"))
+        self._healer.heal(range(len(self._nodes)), state)
+        self._load_own_state(state["membership"])
+        state.clear()
+        self._rounds.begin_following(self.step)
+
+    def _catch_up(self, joiner: Joiner) -> None:
+        """Follows the donor's steps until this host enters, or the run is over."""
+        rounds = self._rounds
+        copied = self.step
+        while not (join := rounds.standing.join) or join.enters != self.step or not rounds.has_place:
+            try:
+                description = joiner.receive() if rounds.has_place else self._wait_for_another_join()
+            except PeerLostError as error:
+                self._host.say(f"This host could not catch up with the {joiner.donor}, since {error}.")
+                self._wait_for_another_join()
+            if description is None:
+                if self.result is None:
+                    self._close()
+                break
+            self._follow_step(joiner, description)
+        if self.step > copied:
+            self._healer.admit(list(range(len(self._nodes))))
+        rounds.end_following(self.step)
+        if join and join.enters == self.step:  # It may be a donor before its first round.
+            self._log_joins(rounds.standing.views[-1], self.step + 1)
+        else:
+            rounds.step_outside()
+
+    def _follow_step(self, joiner: Joiner, description: dict[str, Any]) -> None:
+        """It needs the view that the donor had by then, which tells who was a member."""
+        standing = self._rounds.standing
+        self._rounds.wait_until(
+            lambda news: self._rounds.has_place and standing.views[-1].number >= description["view"]
+        )
+        self.step = description["step"]
+        with joiner.as_in(description):
+            self._run_stages(description["lr"])
+        self._report_progress()
+
+    def _wait_for_another_join(self) -> NoReturn:
+        self._rounds.step_outside()
+        while True:
+            self._rounds.wait_until(lambda news: False)
 
     # State.
 
@@ -253,15 +367,17 @@ class Live(ChangingMembership):
             "log": self.log.model_dump(),
             "tokens": self._tokens_in_rounds,
             "own_tokens": int(self._own_tokens),
+            "closing_tokens": self._closing_tokens,
         }
 
     def _load_own_state(self, saved: Mapping[str, Any]) -> None:
         super()._load_own_state(saved)
         self._unfinished = saved["unfinished"]
-        self.version = _version_in(saved)
+        self._rounds.version = _version_in(saved)
         self.log = MemberLog(**saved["log"])
         self._tokens_in_rounds = saved["tokens"]
         self._own_tokens = saved["own_tokens"]
+        self._closing_tokens = saved.get("closing_tokens", 0)
 
     def _map_own_state(self, saved: dict[str, Any], mapping: StateMap) -> dict[str, Any]:
         mapped = super()._map_own_state(saved, mapping)
@@ -283,12 +399,19 @@ class Live(ChangingMembership):
 
     @contextlib.contextmanager
     def reloading(self) -> Iterator[None]:
+        before = self.version, self.step
+        with self._timed():
+            self._rounds.settle(may_join=False)
         yield
+        if (self.version, self.step) != before:
+            self._rounds.replace_state(self.version, self.step)
         self._finish_step()
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
         """A save works in the gradients' memory, and the rest of this step may still need them."""
+        with self._timed():
+            self._rounds.settle(may_join=False)
         unfinished = self._unfinished
         if unfinished:
             unfinished["gradients"] = map_tensors(Tensor.clone, unfinished["gradients"])
@@ -298,14 +421,20 @@ class Live(ChangingMembership):
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
+        """The time inside it counts as waiting, and only once where it is nested."""
         began = time.perf_counter()
+        waited = self._alone.seconds_waited
         try:
             yield
         finally:
-            self._alone.seconds_waited += time.perf_counter() - began
+            self._alone.seconds_waited = waited + time.perf_counter() - began
 
     def _require_finite(self) -> None:
         self._nodes.require_finite(self.step)
+        if self._nodes.identical and not all(bound.isfinite() for bound in self._nodes.grads.aminmax()):
+            raise RunFailedError(
+                f"The gradients of the {self._host.seat} are not finite in step {self.step}. Check its data."
+            )
         for node, module in zip(self._nodes.ids, self._nodes.modules, strict=True):
             for name in self._finite_buffers:
                 if not module.get_buffer(name).isfinite().all():

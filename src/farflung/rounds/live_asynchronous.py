@@ -32,8 +32,8 @@ import torch
 from torch import Tensor
 
 from farflung.comm.ledger import Purpose
+from farflung.comm.live.channel import Channel
 from farflung.comm.live.host import Host
-from farflung.comm.live.link import Link
 from farflung.comm.live.messages import UNTRAINED, Position, Version
 from farflung.comm.transport import LocalTransport
 from farflung.errors import BadInputError, PeerLostError
@@ -42,9 +42,9 @@ from farflung.nodes.consensus import Consensus
 from farflung.nodes.modules import tensors_of
 from farflung.rounds.asynchronous import AsynchronousMembership
 from farflung.rounds.history import History
-from farflung.rounds.hosting import Waiting
+from farflung.rounds.hosting import Waiting, interrupted_after
 from farflung.rounds.membership import Owner, Turn
-from farflung.rounds.server import SERVER_CHANNEL, LiveServer
+from farflung.rounds.server import SERVER_CHANNEL, LiveServer, call_server
 from farflung.rounds.trees import most_bytes_for, receive_tree, send_tree
 from farflung.runfolder.identity import Scope
 from farflung.strategies.pipeline import Pipeline
@@ -67,7 +67,7 @@ class LiveAsynchronous(AsynchronousMembership):
         self._host = host
         self._local_transport = LocalTransport()
         self._server: LiveServer | None = None
-        self._link: Link | None = None
+        self._link: Channel | None = None
         self._inbox: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
         # Until each node's round ends. At 0 it waits for a reply, and below 0 it sends only when it is pulled.
         self._steps_left: dict[int, int] = {}
@@ -105,7 +105,8 @@ class LiveAsynchronous(AsynchronousMembership):
         """Joins the coordinator. The first of the `turns` calls the server, which sends the weights."""
         if self.step < self._max_steps:
             facts = self._owner.identity(self._first_checksum).compared(Scope.LIVE)
-            self._host.enter(Version(UNTRAINED, SERVER_CHANNEL), self._num_nodes, facts)
+            version = Version(UNTRAINED, SERVER_CHANNEL)
+            self._host.enter(facts, role="asynchronous", num_nodes=self._num_nodes, version=version)
             self._wait_while(self._host.outside)
             self._open_server()
         return False
@@ -309,13 +310,13 @@ class LiveAsynchronous(AsynchronousMembership):
             return "the host of node 0, which is the server, is not here"
         if notice.obstacle and not self._steps_of_all and not self._server:
             return notice.obstacle
-        self._link = self._host.handshake(SERVER_CHANNEL).call(seat)
+        self._link = call_server(self._host, seat)
         if not self._link:
             return f"the server on the {seat} does not answer"
         threading.Thread(target=self._listen, args=[self._link, self._inbox], daemon=True).start()
         return None
 
-    def _listen(self, link: Link, inbox: queue.SimpleQueue[list[Any] | None]) -> None:
+    def _listen(self, link: Channel, inbox: queue.SimpleQueue[list[Any] | None]) -> None:
         """Fills the inbox. None says that the server has hung up, or has been silent for `heartbeat_timeout`."""
         try:
             while (message := receive_tree(link, self._most_bytes, self._device))[0] != "result":
@@ -372,7 +373,8 @@ class LiveAsynchronous(AsynchronousMembership):
 
     def _raise_if_stopped(self) -> None:
         if self._owner.is_interrupted():
-            self._waiting.stop(self.step)
+            self._waiting.save(self.step)
+            raise interrupted_after(self.step)
         if self._server and self._server.failure:
             raise self._server.failure
 
@@ -413,4 +415,5 @@ class LiveAsynchronous(AsynchronousMembership):
         if self._result:
             History.unpacked(self._result["history"]).write_actions(folder, self._result["first_weights"])
         elif self._server:
-            self._server.history.write_actions(folder, self._first_checksum)
+            with self.saving():
+                self._server.history.write_actions(folder, self._first_checksum)

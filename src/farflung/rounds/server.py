@@ -11,8 +11,7 @@ A host tells it all that its nodes do, in order. So the server's list of actions
 import contextlib
 import dataclasses
 import queue
-import select
-import socket
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -22,8 +21,8 @@ import torch
 from torch import Tensor
 
 from farflung.comm.ledger import Ledger
+from farflung.comm.live.channel import Channel
 from farflung.comm.live.host import Host
-from farflung.comm.live.link import Link
 from farflung.comm.live.messages import Seat
 from farflung.errors import PeerLostError, RunFailedError
 from farflung.network.actions import Action, MessageSizes
@@ -41,6 +40,22 @@ _POLL = 0.05
 _PACE_SMOOTHING = 0.2  # The latest step's weight in the moving average of a node's time per step.
 
 
+def call_server(host: Host, seat: Seat) -> Channel | None:
+    """Gives a channel to the server on that host, or None if it does not answer within the heartbeat timeout."""
+    link = host.links.to(seat.host)
+    channel = Channel(link, host.links.bell, (SERVER_CHANNEL, secrets.token_hex(8)), first=True)
+    channel.send(memoryview(b""))
+    deadline = time.monotonic() + host.notice.heartbeat_timeout
+    while not channel.has_message and time.monotonic() < deadline:
+        time.sleep(_POLL / 10)
+    with contextlib.suppress(PeerLostError):
+        if channel.has_message:
+            channel.receive(0)
+            return channel
+    channel.close()
+    return None
+
+
 @dataclasses.dataclass(eq=False)
 class _Peer:
     """A host that is connected.
@@ -51,7 +66,7 @@ class _Peer:
     """
 
     seat: Seat
-    link: Link
+    link: Channel
     is_admitted: bool = False
     has_stopped: bool = False
     statistics: Tensor | None = None
@@ -164,23 +179,22 @@ class LiveServer:
     # Other threads wait for calls and messages, and hand them to the one that serves.
 
     def _listen(self) -> None:
+        """Takes the calls of the hosts that the coordinator has let in."""
+        links = self._host.links
         while not self._stopped.is_set():
-            with contextlib.suppress(OSError):
-                if select.select([self._host.listener], [], [], _POLL)[0]:
-                    threading.Thread(target=self._attend, args=[self._host.listener.accept()[0]], daemon=True).start()
+            rung = links.bell.count
+            for seat in self._host.notice.present:
+                link = links.to(seat.host)
+                for name in link.new_channels():
+                    if name[0] == SERVER_CHANNEL and name[-1]:
+                        channel = Channel(link, links.bell, name[:-1], first=False)
+                        with contextlib.suppress(PeerLostError):
+                            channel.send(memoryview(channel.receive(0)))
+                            threading.Thread(target=self._attend, args=[seat, channel], daemon=True).start()
+            links.bell.wait(rung, _POLL)
 
-    def _attend(self, connection: socket.socket) -> None:
-        handshake = self._host.handshake(SERVER_CHANNEL)
-        caller = handshake.answer(connection)
-        if not caller:
-            return
-        host, link = caller
-        deadline = time.monotonic() + handshake.silence
-        while not (seats := [seat for seat in self._host.notice.present if seat.host == host]):
-            if self._stopped.wait(_POLL) or time.monotonic() > deadline:  # The coordinator has not let it in.
-                link.close()
-                return
-        peer = _Peer(seats[0], link)
+    def _attend(self, seat: Seat, link: Channel) -> None:
+        peer = _Peer(seat, link)
         self._later(self._admit, peer)
         try:
             while not self._stopped.is_set():

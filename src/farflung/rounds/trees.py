@@ -8,8 +8,8 @@ from torch import Tensor
 
 from farflung._util.trees import tensor_bytes
 from farflung.comm.comm import Comm
+from farflung.comm.live.channel import Channel
 from farflung.comm.live.group import buffer_of
-from farflung.comm.live.link import Link
 from farflung.errors import RunFailedError
 from farflung.runfolder.encoding import decode, encode
 
@@ -22,26 +22,26 @@ def most_bytes_for(weights: Any) -> int:
     return _MOST_COPIES * tensor_bytes(weights) + _MOST_INDEX_BYTES
 
 
-def send_tree(links: list[Link], tree: Any, device: torch.device) -> None:
+def send_tree(channels: list[Channel], tree: Any, device: torch.device) -> None:
     """Sends an index in JSON, and then each tensor's bytes, unless they are all zero."""
     tensors: dict[str, Tensor] = {}
     index = encode(tree, "", tensors, device)
     sent = {name: buffer_of(each.to("cpu", copy=True)) for name, each in tensors.items() if each.any()}
     forms = {name: [str(each.dtype), list(each.shape), name in sent] for name, each in tensors.items()}
-    for link in links:
+    for channel in channels:
         for message in (memoryview(json.dumps([index, forms]).encode()), *sent.values()):
-            link.send(message)
+            channel.send(message)
 
 
-def receive_tree(link: Link, most_bytes: int, device: torch.device) -> Any:
-    index, forms = json.loads(link.receive(_MOST_INDEX_BYTES))
+def receive_tree(channel: Channel, most_bytes: int, device: torch.device) -> Any:
+    index, forms = json.loads(channel.receive(_MOST_INDEX_BYTES))
     tensors = {name: torch.empty(shape, dtype=_TYPES[kind], device="meta") for name, (kind, shape, _) in forms.items()}
     if tensor_bytes(tensors) > most_bytes:
         raise RunFailedError("A peer offers a state that is far too large for this model. Check that host's code.")
     for name, (_, _, is_sent) in forms.items():
         tensors[name] = torch.zeros_like(tensors[name], device="cpu")
         if is_sent:
-            link.receive_into(buffer_of(tensors[name]))
+            channel.receive_into(buffer_of(tensors[name]))
     return decode(index, tensors.__getitem__, device)
 
 

@@ -34,6 +34,15 @@ class Change(BaseModel):
         return Position(self.step, self.closing, self.stage, self.fragment)
 
 
+class Entry(BaseModel):
+    """These nodes got the donor's state after the step `copied`, and listened until the step `entered` was over."""
+
+    copied: CountOrZero
+    entered: CountOrZero
+    donor: CountOrZero
+    nodes: list[CountOrZero]
+
+
 class MemberLog(BaseModel):
     """It goes up to `step`. `rounds` and `missed`, which is by node, count the steps that end a round."""
 
@@ -42,6 +51,7 @@ class MemberLog(BaseModel):
     rounds: CountOrZero = 0
     missed: list[CountOrZero]
     changes: list[Change] = []
+    entries: list[Entry] = []
 
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
@@ -53,6 +63,7 @@ class MemberLog(BaseModel):
                 each.nodes and each.nodes == sorted({*each.nodes}) and max(each.nodes + each.healed) < len(self.missed)
                 for each in self.changes
             )
+            or any(node >= len(self.missed) for each in self.entries for node in (each.donor, *each.nodes))
         ):
             raise ValueError
         return self
@@ -66,6 +77,10 @@ class MemberLog(BaseModel):
             present = {*nodes}
             self.rounds += 1
             self.missed = [count + (node not in present) for node, count in enumerate(self.missed)]
+
+    def add_entry(self, entry: Entry) -> None:
+        if entry not in self.entries:
+            bisect.insort(self.entries, entry, key=lambda each: (each.copied, each.nodes))
 
     def add_empty(self, position: Position) -> None:
         """Counts a round that every node has missed."""
@@ -84,8 +99,14 @@ class MemberLog(BaseModel):
         return [change for change in self.changes[start:stop] if change.healed]
 
     def training_in(self, step: int) -> list[int]:
-        """The nodes whose work in this step went into a round."""
-        return self.changes[max(0, bisect.bisect_left(self.changes, step, key=lambda each: each.after) - 1)].nodes
+        """The nodes whose work in this step went into a round, or into a joiner's state."""
+        change = self.changes[max(0, bisect.bisect_left(self.changes, step, key=lambda each: each.after) - 1)]
+        donors = {each.donor for each in self.entries if step <= each.copied <= change.step}
+        # A node's work since its last round is lost when it is healed.
+        waiting = [
+            each for each in self.entries if each.copied < step <= each.entered or step <= each.copied < change.step
+        ]
+        return sorted(({*change.nodes} - {node for each in waiting for node in each.nodes}) | donors)
 
     def write(self, folder: Path) -> None:
         write_versioned(folder / MEMBERS, FORMAT_VERSION, self)

@@ -47,6 +47,7 @@ class DecoupledMomentum(Stage):
     traffic_key = same_in_every_step
     needs_all_nodes = True
     per_tensor = ("residuals",)
+    reset_on_join = ("residuals",)
 
     def __init__(self, options: DeMo) -> None:
         self.options = options

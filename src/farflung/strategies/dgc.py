@@ -85,6 +85,7 @@ class CompressedMomentum(Stage):
     tensorwise = True
     needs_all_nodes = True
     per_weight = ("u", "v", "vector_momentum", "decay_momentum")
+    reset_on_join = ("u", "v")
 
     def __init__(self, options: DGC) -> None:
         self.options = options
@@ -111,7 +112,8 @@ class CompressedMomentum(Stage):
         gradient = torch.zeros_like(theta)
         for span in self.matrices:
             size = span.stop - span.start
-            gradient[span] = scatter_sum(next(received), widen(next(received), size), size)[0] / ctx.num_nodes
+            values = next(received)
+            gradient[span] = scatter_sum(values, widen(next(received), size), size)[0] / len(values)
         gradient[self.vectors] = dense.wait()
         with ctx.sparing_unused(gradient, theta, shared.vector_momentum, shared.decay_momentum):
             buffer = shared.vector_momentum[self.vectors]

@@ -55,7 +55,8 @@ class Pipeline:
         except OutsideRoundError:
             raise BadInputError(
                 f"The stage {state.name_of(self.stages[self.position])} communicates outside a round, so it cannot go "
-                "on while nodes are absent. Communicate only in the prepare of a Sync."
+                "on while nodes are absent. Communicate only in the prepare of a Sync, or in a live run, through "
+                "ctx.comm as it is in that step."
             ) from None
         finally:
             ledger.is_closed = False
@@ -63,6 +64,11 @@ class Pipeline:
         if events:
             ctx.placement.after_sync(ctx.params)
         return events
+
+    @property
+    def catches_up(self) -> bool:
+        """Whether a joiner can keep its weights up to date by listening to the rounds."""
+        return self.strategy.identical or any(stage.catches_up for stage in self.named_stages.values())
 
     def evaluating(self) -> contextlib.AbstractContextManager[None]:
         """Inside it, the nodes have the weights that are to be evaluated. The user's own loop sees to that itself."""

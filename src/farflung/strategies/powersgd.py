@@ -47,6 +47,7 @@ class LowRankMean(Stage):
     tensorwise = True
     needs_all_nodes = True
     per_weight = ("error",)
+    reset_on_join = ("error",)
 
     def __init__(self, options: PowerSGD) -> None:
         self.options = options
@@ -112,5 +113,5 @@ class LowRankMean(Stage):
 def mean_of_each(ctx: Context, tensors: list[Tensor]) -> list[Tensor]:
     """The means of several [K, ...] tensors, in one message. A device that owns no matrix sends an empty one."""
     means = ctx.comm.mean(torch.cat([ctx.grads[:, :0], *(rows.flatten(1) for rows in tensors)], dim=1))
-    parts = means.split([rows[0].numel() for rows in tensors])
+    parts = means.split([rows.shape[1:].numel() for rows in tensors])
     return [part.view(rows.shape[1:]) for part, rows in zip(parts, tensors, strict=True)]

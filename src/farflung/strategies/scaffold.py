@@ -55,6 +55,9 @@ class CorrectedStep(Stage):
         self.shared.control = torch.zeros_like(ctx.params[0])
         self.shared.rates = torch.zeros_like(ctx.params[0], dtype=torch.promote_types(ctx.params.dtype, torch.float32))
 
+    def on_entry(self, ctx: Context, rows: list[int]) -> None:
+        self.per_node.control[rows] = self.shared.control
+
     def traffic_key(self, ctx: Context) -> Hashable:
         return None if (ended := self.sync.rounds.ended(ctx)) and self.sync.participation else bool(ended)
 
@@ -70,5 +73,8 @@ class CorrectedStep(Stage):
         if self.sync.rounds.ended(ctx):
             change = torch.sub(self.sync.outer.anchor, ctx.params, out=ctx.grads).div_(rates).sub_(common)
             own += change.masked_fill_(rates == 0, 0)
-            common.add_(ctx.comm.mean(change), alpha=ctx.num_nodes / ctx.comm.ledger.num_nodes)
+            if self.sync.participation:
+                common.add_(ctx.comm.mean(change), alpha=ctx.num_nodes / ctx.comm.ledger.num_nodes)
+            else:  # The same, but it stays the mean of the nodes that are there when they come and go.
+                common.copy_(ctx.comm.mean(own))
             rates.zero_()

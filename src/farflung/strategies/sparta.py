@@ -40,6 +40,7 @@ class SPARTA(Strategy):
 class SparseAverage(Stage):
     elementwise = True
     needs_all_nodes = True
+    catches_up = True  # A listener takes the averages too.
 
     def __init__(self, options: SPARTA) -> None:
         self.options = options

@@ -9,7 +9,7 @@ from torch import Tensor
 from farflung._util.scratch import release_pages
 from farflung._util.trees import map_tensors, map_tree
 from farflung.comm.ledger import InFlight, Ledger
-from farflung.comm.transport import Pending
+from farflung.comm.transport import Pending, Unsettled
 from farflung.errors import BadInputError
 from farflung.strategies.core import Stage
 
@@ -35,6 +35,8 @@ def export_shared(tree: Any) -> Any:
     """Waits for messages in flight, and asks objects for their `state_dict`."""
 
     def export(value: Any) -> Any:
+        if isinstance(value, Unsettled):
+            return export_shared(value.settle())
         if isinstance(value, InFlight) and not value.awaited:
             return {_ARRIVED: value.peek(), "round": [value.step, value.ticket]}
         if isinstance(value, Pending):
@@ -67,6 +69,8 @@ def export_row(tree: Any, row: int, rows: int) -> Any:
     def export(value: Any) -> Any:
         if hasattr(value, "export_row"):
             return value.export_row(row)
+        if isinstance(value, Unsettled):
+            return export_row(value.settle(), row, rows)
         if isinstance(value, Pending):
             return {_ARRIVED: export_row(value.peek(), row, rows)}
         if value is None or (isinstance(value, Tensor) and value.shape[:1] == (rows,)):
@@ -91,7 +95,7 @@ def import_row(current: Any, saved: Any, row: int, rows: int) -> Any:
         whole[row] = saved
         return whole
     if isinstance(saved, dict) and _ARRIVED in saved:
-        arrived = import_row(current.wait() if isinstance(current, Pending) else None, saved[_ARRIVED], row, rows)
+        arrived = import_row(current.wait() if type(current) is Pending else None, saved[_ARRIVED], row, rows)
         return Pending(lambda: arrived)
     if isinstance(saved, dict):
         return {key: import_row(_child(current, key), item, row, rows) for key, item in saved.items()}

@@ -25,7 +25,8 @@ def membership_for(
     """Gives the process of that rank a new membership. Call its `leave` when the run ends. `say` gets live news."""
     is_asynchronous = isinstance(strategy, AsyncStrategy)
     if options.join:
-        host = Host(options.join, options.bind, held_nodes(options.nodes, num_nodes), options.timeout, say, rank)
+        nodes = held_nodes(options.nodes, num_nodes)
+        host = Host(options.join, options.bind, options.advertise, nodes, options.timeout, say, rank)
         return LiveAsynchronous(host) if is_asynchronous else Live(host)
     if options.replay:
         return RecordedActions(options.replay) if is_asynchronous else Recorded(options.replay)

@@ -64,8 +64,7 @@ class OwnLoop:
 
     def write_record(self, membership: Membership) -> None:
         if self.out:
-            with membership.saving():
-                membership.write_record(self.out)
+            membership.write_record(self.out)
 
     def leave(self, membership: Membership) -> None:
         try:

@@ -16,8 +16,9 @@ from farflung.optim.factory import is_tensorwise
 from farflung.placement.mesh import WEIGHT_MODES
 from farflung.rounds.sampled import sampling_of
 from farflung.strategies.asynchronous import AsyncStrategy
-from farflung.strategies.catalog import describe_strategy, needs_all_nodes, survives_outages
+from farflung.strategies.catalog import describe_strategy, survives_outages
 from farflung.strategies.core import Stage, Strategy
+from farflung.strategies.parts.distributed_shampoo import state_shards
 from farflung.strategies.state import name_of
 from farflung.training.devices import device_kind
 
@@ -40,7 +41,7 @@ TRAITS = {
     "wrap": Trait("wrap", "use farflung.train"),
     "wrap under torchrun": Trait("wrap without join", "join a live run"),
     # Features.
-    "all nodes": Trait("the strategy {strategy}", "use fedavg, qsr, noloco, the DiLoCo family or an asynchronous one"),
+    "divided preconditioner": Trait("a preconditioner that the nodes divide", "set strategy.shampoo_group_size to 1"),
     "no outages": Trait("the strategy {strategy}", "use fedavg, qsr, noloco, gossip or the DiLoCo family"),
     "asynchronous": Trait("an asynchronous strategy", "choose a strategy in lock step"),
     "eager": Trait("strategy.eager", "leave out strategy.eager"),
@@ -62,18 +63,15 @@ TRAITS = {
 
 _REAL_OUTAGES = "there the outages are real"
 _REAL_PACE = "real hosts set the pace, so the network would have no effect"
-_NEEDS_A_ROUND = "it communicates outside the rounds of a Sync, so it cannot go on while hosts come and go"
-_ONE_ANCHOR = "a node that missed one eager mean would keep another anchor for ever"
+_LOST_SHARD = "each node alone has the statistics of its blocks, so those have no update once it has left"
 _NO_SERVER = "a server must keep the weights for clients that are not sampled, and these hosts have none"
 _ONLY_A_PART = "each device has only a part of them, and a norm or a choice over that is not the node's"
 _ALL_MUST_THAW = "a node that is away at that step would keep shorter rows than the others"
 
 REFUSED: dict[tuple[str, ...], str] = {
-    ("eager", "live"): _ONE_ANCHOR,
-    ("eager", "replay"): _ONE_ANCHOR,
-    ("eager", "outages"): _ONE_ANCHOR,
-    ("all nodes", "live"): _NEEDS_A_ROUND,
-    ("all nodes", "replay"): _NEEDS_A_ROUND,
+    ("eager", "outages"): "a node that missed one eager mean would keep another anchor for ever",
+    ("divided preconditioner", "live"): _LOST_SHARD,
+    ("divided preconditioner", "replay"): _LOST_SHARD,
     ("no outages", "outages"): "its rule needs a message from every node",
     ("sampled clients", "live"): _NO_SERVER,
     ("sampled clients", "replay"): _NO_SERVER,
@@ -111,7 +109,7 @@ def traits_of(options: Options, strategy: Strategy, optimizer: Optimizer | None 
         "xla": is_xla,
         "live": options.join,
         "replay": options.replay,
-        "all nodes": needs_all_nodes(strategy),
+        "divided preconditioner": optimizer and state_shards(strategy, optimizer, num_nodes=2) > 1,
         "no outages": not (is_asynchronous or survives_outages(strategy)),
         "asynchronous": is_asynchronous,
         "eager": any(getattr(stage, "eager", False) for stage in strategy.stages()),

@@ -1,5 +1,6 @@
 """The optimizer that `wrap` gives."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -180,7 +181,9 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
     def open(self) -> None:
         """Joins the run, and waits until this node may compute. `wrap` calls this."""
         try:
-            self._replica.open()
+            # A live host may have to catch up.
+            with wrapped_optimizers.stepping(self._inner) if self._membership.held else contextlib.nullcontext():
+                self._replica.open()
             self._restart_turns()
         except BaseException:
             self.leave()
@@ -282,8 +285,8 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
         if self.checkpointing and self.checkpointing.all_states:
             return self.checkpointing.all_states
         weights = self.node_weights()
-        self._loop.write_record(self._membership)
         with self._membership.saving():
+            self._loop.write_record(self._membership)
             trees = self._replica.state_dict()
             shared = _without(trees[SHARED], "step", "weights")
             if self._loop.serves:  # The server's thread goes on while the user saves this.

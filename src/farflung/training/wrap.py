@@ -51,6 +51,7 @@ def wrap(
     node: int | None = None,
     num_nodes: int | None = None,
     bind: str | None = None,
+    advertise: str | None = None,
     out: str | os.PathLike[str] | None = None,
     replay: str | os.PathLike[str] | None = None,
 ) -> StrategyOptimizer:
@@ -68,8 +69,8 @@ def wrap(
             run needs it, and ends after that step.
         seed, outage_probability, outages, backend, timeout: as in `train`. The seed fixes the strategy's random
             choices.
-        join, node, num_nodes, bind: make this process that node of a live run, in place of torchrun. The call
-            returns once it has the run's state, so let the loop go by the optimizer's `steps`.
+        join, node, num_nodes, bind, advertise: make this process that node of a live run, in place of torchrun.
+            The call returns once it has the run's state, so let the loop go by the optimizer's `steps`.
         out: a folder in which a live host keeps the record of the run's rounds.
         replay: such a folder. Under torchrun, with a process for each node, the loop then repeats that run.
     """
@@ -77,8 +78,10 @@ def wrap(
         raise BadInputError("wrap takes an nn.Module and then an optimizer that is built on its parameters.")
     given = {name: value for name, value in locals().items() if name not in ("model", "optimizer", "node")}
     options = Options(**given, nodes=node)
-    if (join is None) != (node is None) or (join is None) != (num_nodes is None) or (bind and not join):
-        raise BadInputError("A live run needs join, node and num_nodes. Give all three, or none of them and no bind.")
+    if (join is None) != (node is None) or (join is None) != (num_nodes is None) or ((bind or advertise) and not join):
+        raise BadInputError(
+            "A live run needs join, node and num_nodes. Give all three, or none of them and no bind or advertise."
+        )
     if out and not join:
         raise BadInputError("out is for the record of a live run. Give join too, or leave it out.")
     as_given = make_strategy(options.strategy)

@@ -1,1 +1,1 @@
-"""Hosts that come and go. A coordinator says who takes part in each round, and the hosts connect to each other."""
+"""Hosts that come and go. A coordinator says who takes part, and the hosts send to each other over encrypted links."""

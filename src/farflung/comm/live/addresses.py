@@ -23,25 +23,33 @@ def spelled(address: Address) -> str:
     return f"[{address[0]}]:{address[1]}" if ":" in address[0] else f"{address[0]}:{address[1]}"
 
 
-def resolved(option: str, address: Address) -> Address:
+def resolved(option: str, address: Address) -> list[Address]:
+    """Gives all the numeric addresses of a name, those of IPv4 first."""
     try:
-        return str(socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0][4][0]), address[1]
+        entries = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         raise BadInputError(f"{option} names the host {address[0]!r}, which is unknown. Check its spelling.") from None
+    return sorted(((str(entry[4][0]), address[1]) for entry in entries), key=_family)
 
 
-def is_loopback(address: Address) -> bool:
-    return ipaddress.ip_address(address[0]).is_loopback
+def is_loopback(addresses: list[Address]) -> bool:
+    return all(ipaddress.ip_address(host).is_loopback for host, _ in addresses)
 
 
-def towards(address: Address) -> Address:
-    """The own address that leads there, with any port."""
-    try:
-        with socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
-            probe.connect(address)  # Only picks a route. Nothing is sent.
-            return probe.getsockname()[0], 0
-    except OSError as error:
-        raise BadInputError(f"No route leads to {spelled(address)} ({error.strerror}). Check the network.") from None
+def is_wildcard(address: Address) -> bool:
+    return ipaddress.ip_address(address[0]).is_unspecified
+
+
+def towards(addresses: list[Address]) -> str:
+    """Gives the address of this machine that leads to one of these."""
+    for address in addresses:
+        try:
+            with socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
+                probe.connect(address)  # Only picks a route. Nothing is sent.
+                return str(probe.getsockname()[0])
+        except OSError as error:
+            reason = error.strerror
+    raise BadInputError(f"No route leads to {spelled(addresses[0])} ({reason}). Check the network.")
 
 
 def listen(address: Address) -> socket.socket:

@@ -1,43 +1,111 @@
-"""`farflung coordinator`: the lighthouse, with the arbiter as one of those who post there. It stores nothing."""
+"""`farflung coordinator`: one port for the hosts' reports and for the relay. It stores nothing of a run."""
 
+import asyncio
 import contextlib
+import resource
+import shlex
+import socket
 import time
 from collections.abc import Callable
 
 from pydantic import ValidationError
 
-from farflung.comm.live.addresses import listen, parse_address, resolved, spelled
+from farflung.comm.live import probes
+from farflung.comm.live.addresses import Address, is_loopback, is_wildcard, listen, parse_address, resolved, spelled
 from farflung.comm.live.arbiter import Arbiter, Rules
-from farflung.comm.live.board import COORDINATOR, Board, lighthouse, pause_for
-from farflung.comm.live.key import TOKEN, Key
-from farflung.comm.live.messages import Status
+from farflung.comm.live.connections import Incoming, answer, has_bbr, until_one_ends, until_silent, wait_for
+from farflung.comm.live.link import Link
+from farflung.comm.live.messages import Status, pause_for
+from farflung.comm.live.relay import Relay
+from farflung.comm.live.tls import Tls, tls_for
+from farflung.comm.live.token import TOKEN, given_token, kept_token
 
-_TICK_MS = 20
-_OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_TICK_SECONDS = 0.02
+_MOST_OPEN_FILES = 10240  # What macOS allows.
 
 
 def coordinate(bind: str, rules: Rules, say: Callable[[str], None], stop: Callable[[], bool]) -> None:
-    address = resolved("bind", parse_address("bind", bind))
-    key, pause = Key(address), pause_for(rules.heartbeat_timeout)
-    listen(address).close()  # The lighthouse's own error would not say what to do.
-    # It never waits long for a host that is missing, since the arbiter keeps the time.
-    server = lighthouse().LighthouseServer(
-        spelled(address), 1, round(2000 * pause), _TICK_MS, round(1000 * max(1, rules.heartbeat_timeout))
-    )
-    with contextlib.ExitStack() as exits:
-        exits.callback(server.shutdown)
-        board = Board((_OWN_ADDRESS.get(address[0], address[0]), address[1]), COORDINATOR, key)
-        exits.callback(board.close)
-        say(f"Listening on {spelled(address)}. Start each host with --join HOST:{address[1]} and its --nodes.")
-        arbiter, strangers = Arbiter(rules, say), set[str]()
-        notice = arbiter.decide([], time.monotonic())
+    named = parse_address("bind", bind)
+    address = resolved("bind", named)[0]
+    token = given_token()
+    with listen(address) as listener:
+        setting = ""
+        if not (token or is_loopback([address])):
+            token, path = kept_token(address[1])
+            setting = f'{TOKEN}="$(cat {shlex.quote(str(path))})" '
+            say(f"The run's token is in {path}, which only you can read. Copy that file to each host.")
+        tls = tls_for(token)
+        _allow_many_connections()
+        public = (socket.gethostname(), named[1]) if is_wildcard(address) else named
+        say(
+            f"Listening on {spelled(address)}. Start each host with: "
+            f"{setting}farflung train --join {spelled(public)} --num-nodes N --nodes IDS ..."
+        )
+        asyncio.run(Coordinator(rules, say).serve(listener, tls, stop))
+
+
+def _allow_many_connections() -> None:
+    """The relay has two for each pair of hosts, and a shell's limit is often 256 or 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard, _MOST_OPEN_FILES), hard))
+
+
+class Coordinator:
+    """Hands the hosts' statuses to the arbiter, and its notice to the hosts."""
+
+    def __init__(self, rules: Rules, say: Callable[[str], None]) -> None:
+        self._silence = rules.heartbeat_timeout
+        self._arbiter = Arbiter(rules, say, has_bbr())
+        self._relay = Relay(rules.heartbeat_timeout)
+        self._statuses: list[tuple[Status, Address]] = []
+        self._notice = self._arbiter.decide([], time.monotonic())
+        self._text = self._notice.model_dump_json()
+        self._changed = asyncio.Event()
+
+    async def serve(self, listener: socket.socket, tls: Tls, stop: Callable[[], bool]) -> None:
+        server = await answer(listener, tls.server, self._attend)
         while not stop():
-            statuses = []
-            for post in (board.exchange(notice.model_dump_json()) or {}).values():
-                with contextlib.suppress(ValidationError):  # Another version of farflung wrote it.
-                    statuses.append(Status.model_validate_json(post))
-            if board.strangers - strangers:
-                say(f"Ignored a host that does not know this {TOKEN}.")
-            strangers, notice = board.strangers, arbiter.decide(statuses, time.monotonic())
-            if not statuses:
-                time.sleep(pause / 4)
+            await asyncio.sleep(_TICK_SECONDS)
+            statuses = self._statuses
+            self._statuses = []
+            notice = self._arbiter.decide(statuses, time.monotonic())
+            if notice != self._notice:
+                self._notice = notice
+                self._text = notice.model_dump_json()
+                self._changed.set()
+                self._changed = asyncio.Event()
+        server.server.close()
+
+    async def _attend(self, connection: Incoming, path: list[str]) -> None:
+        match path:
+            case ["relay", caller, peer, lane]:
+                await self._relay.attend(connection, caller, peer, lane)
+            case ["probe"]:
+                await self._serve_probes(connection)
+            case _:
+                silent = until_silent([connection], lambda: self._silence)
+                await until_one_ends(self._read(connection), self._write(connection), silent)
+
+    async def _read(self, connection: Incoming) -> None:
+        origin = connection.remote_address[:2]
+        async for text in connection:
+            with contextlib.suppress(ValidationError):  # Another version wrote it, and learns so from the notice.
+                status = Status.model_validate_json(text)
+                self._statuses.append((status, origin))
+                if status.left:
+                    return
+
+    async def _write(self, connection: Incoming) -> None:
+        sent = None
+        while True:
+            changed = self._changed
+            text = self._text
+            await connection.send("" if text is sent else text)
+            sent = text
+            await wait_for(changed, pause_for(self._silence))
+
+    async def _serve_probes(self, connection: Incoming) -> None:
+        loop = asyncio.get_running_loop()
+        link = Link(loop, lambda: self._silence, lambda: None, lambda link, name: probes.serve(link, name, {}))
+        await link.carry(connection, is_direct=True)

@@ -1,58 +1,76 @@
-"""The transport between an attempt's members. Each call has finished when it returns, so that all can vote on it."""
+"""The transport between the hosts of one attempt at a round."""
 
 import contextlib
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from farflung.comm.live.links import Links
+from farflung.comm.live.channel import Channel
 from farflung.comm.live.messages import Seat
-from farflung.comm.transport import Pending, Transport, Value, bytes_of, finished, swap_packed
+from farflung.comm.transport import SMALL_BYTES, Pending, Transport, Value, bytes_of, finished, swap_packed
 from farflung.errors import PeerLostError
-
-_MOST_SHARED_BYTES = 1 << 20
-_SMALL = 4096  # Up to so many bytes, a second round trip costs more than sending everything to everyone.
 
 
 class Group(Transport):
-    """A lost peer raises a `PeerLostError`, unless the group is to `carry_on`.
+    """Each call has finished when it returns. Listeners get every result, and nobody ever waits for them.
 
-    The processes of one host also talk to each other between its calls, so none of them can stop alone. They carry on
-    with zeros for what they did not get, and compare their `failure` at the end.
+    A lost peer raises a `PeerLostError`, unless the group is to `carry_on`. The processes of one host also talk to each
+    other between its calls, so none of them can stop alone. They carry on with zeros for what they did not get.
+
+    Args:
+        seats: the members and the listeners, in the order of their nodes.
+        on_failure: is told when a peer is lost.
     """
 
     name = "live"
 
-    def __init__(self, links: Links, members: Sequence[Seat], own: Seat, carry_on: bool) -> None:
-        self.rank = members.index(own)
-        self.size = len(members)
-        self.failure: str | None = None
-        self._links = links
+    def __init__(
+        self,
+        seats: Sequence[Seat],
+        members: Sequence[Seat],
+        own: Seat,
+        channels: Mapping[Seat, Channel],
+        carry_on: bool,
+        on_failure: Callable[[str], None],
+    ) -> None:
+        self.rank = seats.index(own)
+        self.size = len(seats)
+        self._members = [seats.index(seat) for seat in members]
+        self._peers = {seats.index(seat): channel for seat, channel in channels.items()}
+        self._senders = [rank for rank in self._members if rank != self.rank]
+        self._receivers = list(self._peers) if self.rank in self._members else []
         self._carries_on = carry_on
-        self._peers = {rank: links[seat] for rank, seat in enumerate(members) if seat != own}
+        self._on_failure = on_failure
+        self._has_failed = False
 
     def start_sum(self, tensor: Tensor, control: bool = False) -> Pending[Tensor]:
-        """Each host sums one piece in order of rank, and hands it to the others. So all get the same bits."""
+        """Each member sums one piece in order of rank, and hands it to the others. So all get the same bits."""
         flat = tensor.flatten()
-        whole = self.size == 2 or tensor.nbytes <= _SMALL
-        pieces = [flat] * self.size if whole else flat.tensor_split(self.size)
-        parts = {rank: torch.empty_like(pieces[self.rank]) for rank in self._peers}
-        swap_packed(self, {rank: [pieces[rank]] for rank in parts}, {rank: [part] for rank, part in parts.items()})
-        total, *others = (part for _, part in sorted((parts | {self.rank: pieces[self.rank]}).items()))
+        if len(self._members) <= 2 or tensor.nbytes <= SMALL_BYTES:
+            flat.copy_(self._sum_of(flat, dict.fromkeys(self._receivers, (flat,))))
+            return finished(flat.view(tensor.shape))
+        pieces = dict(zip(self._members, flat.tensor_split(len(self._members)), strict=True))
+        theirs = {rank: [pieces[rank]] for rank in self._senders}
+        ours = [pieces[self.rank]] if self.rank in pieces else []
+        for piece in ours:
+            piece.copy_(self._sum_of(piece, theirs))
+        swap_packed(self, dict.fromkeys(self._receivers, ours), theirs)
+        return finished(flat.view(tensor.shape))
+
+    def _sum_of(self, own: Tensor, outgoing: Mapping[int, Sequence[Tensor]]) -> Tensor:
+        parts = {rank: torch.empty_like(own) for rank in self._senders}
+        swap_packed(self, outgoing, {rank: [part] for rank, part in parts.items()})
+        total, *others = (parts.get(rank, own) for rank in self._members)
         for part in others:
             total += part
-        pieces[self.rank].copy_(total)
-        if not whole:
-            swap_packed(self, dict.fromkeys(parts, (total,)), {rank: [pieces[rank]] for rank in parts})
-        return finished(flat.view(tensor.shape))
+        return total
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         if self.rank == source:
-            swap_packed(self, dict.fromkeys(self._peers, (tensor,)), {})
+            swap_packed(self, dict.fromkeys(self._receivers, (tensor,)), {})
         else:
             swap_packed(self, {}, {source: [tensor.detach()]})
 
@@ -60,20 +78,21 @@ class Group(Transport):
         return finished(work(self))
 
     def swap(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
-        if not self.failure:
+        if not self._has_failed:
             with self._noting_failure():
                 self._swap(outgoing, incoming)
-        if self.failure:
+        if self._has_failed:
             for tensor in incoming.values():
                 tensor.zero_()
 
     def share(self, value: Any) -> list[Any]:
+        """A listener's place in the result has this process's own value."""
         theirs = {}
-        if not self.failure:
+        if not self._has_failed:
             with self._noting_failure():
-                for link in self._peers.values():
-                    link.send(memoryview(json.dumps(value).encode()))
-                theirs = {rank: json.loads(link.receive(_MOST_SHARED_BYTES)) for rank, link in self._peers.items()}
+                for rank in self._receivers:
+                    self._peers[rank].send_json(value)
+                theirs = {rank: self._peers[rank].receive_json() for rank in self._senders}
         return [theirs.get(rank, value) for rank in range(self.size)]
 
     @contextlib.contextmanager
@@ -81,30 +100,55 @@ class Group(Transport):
         try:
             yield
         except PeerLostError as error:
+            self._has_failed = True
+            self._on_failure(str(error))
             if not self._carries_on:
                 raise
-            self.failure = str(error)
-            self._links.close()
 
     def _swap(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
         copies = {id(tensor): tensor for tensor in outgoing.values()}
         copies = {key: tensor.to("cpu", copy=True) for key, tensor in copies.items()}  # They leave in the background.
         for rank, tensor in outgoing.items():
             self._peers[rank].send(buffer_of(copies[id(tensor)]))
-        arriving = {
-            rank: tensor if tensor.is_cpu else torch.empty_like(tensor, device="cpu")
-            for rank, tensor in incoming.items()
-        }
-        with ThreadPoolExecutor(max(1, len(arriving)), "farflung-receive") as pool:
-            jobs = [pool.submit(self._peers[rank].receive_into, buffer_of(tensor)) for rank, tensor in arriving.items()]
-            try:
-                for job in wait(jobs, return_when=FIRST_EXCEPTION).done:
-                    job.result()
-            except BaseException:
-                self._links.close()  # That ends the other receives, here and on the peers.
-                raise
         for rank, tensor in incoming.items():
-            tensor.copy_(arriving[rank])
+            arriving = tensor if tensor.is_cpu else torch.empty_like(tensor, device="cpu")
+            self._peers[rank].receive_into(buffer_of(arriving))
+            tensor.copy_(arriving)
+
+
+class BackgroundGroup(Transport):
+    """Makes a group's calls in a thread of its own, in their order. Those that give a `Pending` do not wait."""
+
+    name = Group.name
+
+    def __init__(self, group: Group) -> None:
+        self.rank = group.rank
+        self.size = group.size
+        self._group = group
+        self._courier = ThreadPoolExecutor(1, "farflung-round")
+        self._jobs: list[Any] = []
+
+    def in_background(self, work: Callable[[Transport], Value]) -> Pending[Value]:
+        job = self._courier.submit(work, self._group)
+        self._jobs.append(job)
+        return Pending(job.result)
+
+    def start_sum(self, tensor: Tensor, control: bool = False) -> Pending[Tensor]:
+        return self.in_background(lambda group: group.start_sum(tensor).wait())
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        self.in_background(lambda group: group.broadcast(tensor, source)).wait()
+
+    def swap(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
+        self.in_background(lambda group: group.swap(outgoing, incoming)).wait()
+
+    def share(self, value: Any) -> list[Any]:
+        return self.in_background(lambda group: group.share(value)).wait()
+
+    def end(self, then: Callable[[BaseException | None], None]) -> None:
+        """Calls `then` after all the work, with its first error. The thread ends after that."""
+        self._courier.submit(lambda: then(next(filter(None, (job.exception() for job in self._jobs)), None)))
+        self._courier.shutdown(wait=False)
 
 
 def buffer_of(tensor: Tensor) -> memoryview:

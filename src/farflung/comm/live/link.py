@@ -1,80 +1,257 @@
-"""A connection between two hosts: plain TCP, with a length before each message."""
+"""All that travels between two processes, over however many connections join them.
 
-import contextlib
-import queue
-import socket
-import struct
+A message has a channel's name and a number. It goes in pieces, each as a WebSocket text that says where it belongs and
+then as its bytes. So any connection can take any piece, and their order does not matter.
+"""
+
+import asyncio
+import collections
+import dataclasses
+import json
+import math
 import threading
+import time
+from collections.abc import Callable, Hashable
 
-from farflung.errors import PeerLostError
+from farflung.comm.live.connections import Connection, until_one_ends, until_silent, wait_for
 
-_HEADER, _PING, _END = struct.Struct("!q"), -1, -2
+Name = tuple[Hashable, ...]
+"""A channel's name, of texts, numbers and flags."""
+
+END = -1
+"""The size of the message that ends a channel."""
+
+_PIECE_BYTES = 1 << 16
+_HEARTBEAT = ""
+_ASK = "ask"
+_REPLY = "reply"
+
+
+class Bell:
+    """Wakes the threads that wait for messages or news."""
+
+    def __init__(self) -> None:
+        self._rung = threading.Condition()
+        self.count = 0
+
+    def ring(self) -> None:
+        with self._rung:
+            self.count += 1
+            self._rung.notify_all()
+
+    def wait(self, count: int, seconds: float) -> None:
+        """Returns at once if it has rung since it had that `count`."""
+        with self._rung:
+            self._rung.wait_for(lambda: self.count != count, seconds)
+
+
+@dataclasses.dataclass
+class Arrival:
+    """A message that comes in. It takes only as much memory as has really arrived."""
+
+    size: int
+    pieces: dict[int, bytes] = dataclasses.field(default_factory=dict)
+    received: int = 0
+
+    @property
+    def is_whole(self) -> bool:
+        return self.received >= self.size
+
+
+@dataclasses.dataclass
+class _Departure:
+    name: Name
+    number: int
+    data: memoryview | None
+    sent: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class _Lane:
+    """One connection. A peer replies to an `ask` once it has read all that came before it."""
+
+    connection: Connection
+    is_direct: bool
+    words: collections.deque[str] = dataclasses.field(default_factory=collections.deque)
+    asked_at: collections.deque[float] = dataclasses.field(default_factory=collections.deque)
 
 
 class Link:
-    """A peer is lost after `silence` seconds without a byte, however long a message takes. So an idle link pings."""
+    """Any thread may send and take messages. Its coroutines run on `loop`.
 
-    def __init__(self, connection: socket.socket, silence: float) -> None:
-        connection.settimeout(None)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(
-            socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", *divmod(int(silence * 1e6), 10**6))
-        )
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # Closing drops the queue.
-        self._connection, self._silence = connection, silence
-        self._outbox: queue.SimpleQueue[memoryview | int | None] = queue.SimpleQueue()
-        threading.Thread(target=self._write, name="farflung-link", daemon=True).start()
+    Args:
+        silence: gives the seconds without a byte after which a connection is lost.
+        on_loss: is told when that happens. Whatever was on its way is then gone.
+        on_message: is told the channel of each message that has arrived whole.
 
-    def send(self, message: memoryview) -> None:
-        """Returns at once, so `message` must stay as it is."""
-        self._outbox.put(message)
+    Attributes:
+        losses: how often that has happened.
+        round_trip: the shortest that was measured, in seconds.
+    """
 
-    def end(self) -> None:
-        """Says that nothing follows, so that a peer which expects more does not wait for ever."""
-        self._outbox.put(_END)
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        silence: Callable[[], float],
+        on_loss: Callable[[], None],
+        on_message: Callable[["Link", Name], None],
+    ) -> None:
+        self._loop = loop
+        self._silence = silence
+        self._on_loss = on_loss
+        self._on_message = on_message
+        self._lock = threading.Lock()
+        self._outbox: collections.deque[_Departure] = collections.deque()
+        self._inbox: dict[tuple[Name, int], Arrival] = {}
+        self._lanes: list[_Lane] = []
+        self._has_work = asyncio.Event()
+        self._has_reply = asyncio.Event()
+        self.connected = asyncio.Event()
+        self.disconnected = asyncio.Event()
+        self.losses = 0
+        self.round_trip = math.inf
 
-    def receive_into(self, buffer: memoryview) -> None:
-        self._next_size(len(buffer), len(buffer))
-        self._fill(buffer)
+    @property
+    def is_direct(self) -> bool:
+        return any(lane.is_direct for lane in self._lanes)
 
-    def receive(self, most: int) -> bytearray:
-        self._fill(memoryview(message := bytearray(self._next_size(0, most))))
-        return message
+    @property
+    def bytes_held(self) -> int:
+        """The bytes that have yet to leave, or to be taken."""
+        with self._lock:
+            unsent = sum(len(each.data or b"") - each.sent for each in self._outbox)
+            return unsent + sum(each.received for each in self._inbox.values())
 
-    def close(self) -> None:
-        self._outbox.put(None)
-        with contextlib.suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
-        self._connection.close()
+    def send(self, name: Name, number: int, data: memoryview | None) -> None:
+        """Returns at once, so `data` must stay as it is. None ends the channel."""
+        with self._lock:
+            self._outbox.append(_Departure(name, number, data))
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._has_work.set)
 
-    def _next_size(self, least: int, most: int) -> int:
-        header, size = bytearray(_HEADER.size), _PING
-        while size == _PING:
-            self._fill(memoryview(header))
-            (size,) = _HEADER.unpack(header)
-        if not least <= size <= most:
-            raise PeerLostError("a peer did not send what this host expected")
-        return size
+    def peek(self, name: Name, number: int) -> Arrival | None:
+        """Gives that message, if it has arrived whole."""
+        arrival = self._inbox.get((name, number))
+        return arrival if arrival and arrival.is_whole else None
 
-    def _fill(self, buffer: memoryview) -> None:
+    def take(self, name: Name, number: int) -> Arrival | None:
+        with self._lock:
+            return self.peek(name, number) and self._inbox.pop((name, number))
+
+    def new_channels(self) -> list[Name]:
+        """Gives the channels whose first message waits to be taken."""
+        with self._lock:
+            return [name for name, number in self._inbox if number == 0 and self.peek(name, 0)]
+
+    def forget(self, is_over: Callable[[Name], bool]) -> None:
+        """Drops what has arrived on those channels."""
+        with self._lock:
+            self._inbox = {key: each for key, each in self._inbox.items() if not is_over(key[0])}
+
+    def withdraw(self, is_over: Callable[[Name], bool]) -> None:
+        """Drops what has yet to leave on those channels."""
+        with self._lock:
+            self._outbox = collections.deque(each for each in self._outbox if not is_over(each.name))
+
+    def lose(self) -> None:
+        """Ends all connections, since a message is worth nothing without one of its pieces."""
+        for lane in self._lanes:
+            lane.connection.transport.abort()
+        self._lanes = []
+        self.withdraw(lambda name: True)
+        self.losses += 1
+        self.connected.clear()
+        self.disconnected.set()
+        self._has_reply.set()
+        self._on_loss()
+
+    async def carry(self, connection: Connection, is_direct: bool) -> None:
+        """Uses that connection until it fails."""
+        lane = _Lane(connection, is_direct)
+        self._lanes.append(lane)
+        self.connected.set()
+        self.disconnected.clear()
+        self._ask(lane)
         try:
-            while len(buffer):
-                if not (count := self._connection.recv_into(buffer)):
-                    raise ConnectionResetError
-                buffer = buffer[count:]
-        except OSError as error:
-            silent = isinstance(error, BlockingIOError)
-            raise PeerLostError(f"a peer was silent for {self._silence:g} s" if silent else "a peer hung up") from None
+            await until_one_ends(self._read(lane), self._write(lane), until_silent([connection], self._silence))
+        finally:
+            if lane in self._lanes:
+                self.lose()
 
-    def _write(self) -> None:
-        with contextlib.suppress(OSError):  # The next receive finds that out.
-            while True:
-                try:
-                    message = self._outbox.get(timeout=self._silence / 4)
-                except queue.Empty:
-                    message = _PING
-                if message is None:
-                    return
-                self._connection.sendall(_HEADER.pack(message if isinstance(message, int) else len(message)))
-                if not isinstance(message, int):
-                    self._connection.sendall(message)
+    async def flush(self) -> None:
+        """Returns once the peer has all that was sent so far, or the link is lost."""
+        losses = self.losses
+        while self._outbox and self.losses == losses:
+            await asyncio.sleep(0.005)
+        for lane in self._lanes:
+            self._ask(lane)
+        while any(lane.asked_at for lane in self._lanes):
+            self._has_reply.clear()
+            await self._has_reply.wait()
+
+    def _ask(self, lane: _Lane) -> None:
+        lane.words.append(_ASK)
+        lane.asked_at.append(time.monotonic())
+        self._has_work.set()
+
+    async def _write(self, lane: _Lane) -> None:
+        """The relay gets pieces only while there is no direct connection."""
+        wrote_at = time.monotonic()
+        while True:
+            pause = wrote_at + self._silence() / 4 - time.monotonic()
+            piece = self._next_piece() if not lane.words and (lane.is_direct or not self.is_direct) else None
+            if piece:
+                place, data = piece
+                await lane.connection.send(place)
+                if data:
+                    await lane.connection.send(data)
+                await asyncio.sleep(0)  # A send that finds room lets no other connection have its turn.
+            elif lane.words or pause <= 0:
+                await lane.connection.send(lane.words.popleft() if lane.words else _HEARTBEAT)
+            else:
+                self._has_work.clear()
+                await wait_for(self._has_work, pause)
+                continue
+            wrote_at = time.monotonic()
+
+    def _next_piece(self) -> tuple[str, memoryview] | None:
+        """Gives the text that says where the piece belongs, and its bytes."""
+        with self._lock:
+            if not self._outbox:
+                return None
+            message = self._outbox[0]
+            size = END if message.data is None else len(message.data)
+            offset = message.sent
+            message.sent += _PIECE_BYTES
+            if message.sent >= size:
+                self._outbox.popleft()
+        data = message.data or memoryview(b"")
+        return json.dumps([message.name, message.number, size, offset]), data[offset : offset + _PIECE_BYTES]
+
+    async def _read(self, lane: _Lane) -> None:
+        async for text in lane.connection:
+            if text == _ASK:
+                lane.words.append(_REPLY)
+                self._has_work.set()
+            elif text == _REPLY:
+                self.round_trip = min(self.round_trip, time.monotonic() - lane.asked_at.popleft())
+                self._has_reply.set()
+            elif text != _HEARTBEAT:
+                name, number, size, offset = json.loads(text)
+                piece = await lane.connection.recv(decode=False) if size > 0 else b""
+                self._deliver(tuple(name), number, size, offset, piece)
+
+    def _deliver(self, name: Name, number: int, size: int, offset: int, piece: bytes) -> None:
+        with self._lock:
+            arrival = self._inbox.setdefault((name, number), Arrival(size))
+            arrival.pieces[offset] = piece
+            arrival.received += len(piece)
+        if arrival.is_whole:
+            self._on_message(self, name)
+
+
+class OwnLink(Link):
+    """Leads from a process to itself."""
+
+    def send(self, name: Name, number: int, data: memoryview | None) -> None:
+        self._deliver(name, number, END if data is None else len(data), 0, bytes(data or b""))

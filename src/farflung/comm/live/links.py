@@ -1,86 +1,146 @@
-"""One attempt's connections between its hosts."""
+"""A process's links to the same rank of the other hosts: direct where either can call the other, and else relayed."""
 
+import asyncio
 import contextlib
-import select
+import functools
 import socket
-import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
 
-from farflung.comm.live.handshake import Handshake
-from farflung.comm.live.link import Link
-from farflung.comm.live.messages import Attempt, Seat
+from farflung.comm.live import probes
+from farflung.comm.live.addresses import Address
+from farflung.comm.live.channel import Channel
+from farflung.comm.live.connections import BROKEN, Incoming, answer, call, wait_for
+from farflung.comm.live.link import Bell, Link, Name, OwnLink
+from farflung.comm.live.messages import Seat
+from farflung.comm.live.tls import Tls
 
-_POLL = 0.02
+_SECOND_CALLS_AFTER = 0.5
+_RELAY_AFTER = 1.5
+_SECONDS_TO_CALL = 10.0
+_CONNECTIONS_WITHOUT_BBR = 32  # Of one process, over all its links.
 
 
 class Links:
-    """A host calls those after it in the attempt, and is called by those before it."""
+    """Any thread may ask for a `channel`. The coroutines and `keep` belong to `loop`.
 
-    def __init__(self, attempt: Attempt, handshake: Handshake) -> None:
-        self._attempt = attempt
-        self._handshake = handshake
-        self._own = handshake.own
-        self._silence = handshake.silence
-        self._links: dict[str, Link] = {}
-        self._lock = threading.Lock()
-        self._open = True
-        self._progress = socket.socketpair()
+    Args:
+        silence: gives the seconds without a byte after which a connection is lost.
+        on_loss: is told the id of the host whose link was lost, or could not be made.
+    """
 
-    def __getitem__(self, seat: Seat) -> Link:
-        return self._links[seat.host]
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        own: Seat,
+        rank: int,
+        coordinator: Address,
+        tls: Tls,
+        silence: Callable[[], float],
+        on_loss: Callable[[str], None],
+    ) -> None:
+        self.bell = Bell()
+        self._loop = loop
+        self._own = own
+        self._rank = rank
+        self._coordinator = coordinator
+        self._tls = tls
+        self._silence = silence
+        self._on_loss = on_loss
+        self._links: dict[str, Link] = {own.host: OwnLink(loop, silence, self.bell.ring, self._note_message)}
+        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._lanes_without_bbr = 1
 
-    def connect(self, listener: socket.socket, is_present: Callable[[Seat], bool]) -> list[Seat]:
-        """Gives the peers that it could not connect to."""
-        seats = self._attempt.seats
-        deadline = time.monotonic() + self._silence
-        for seat in seats[seats.index(self._own) + 1 :]:
-            threading.Thread(target=self._call, args=[seat], daemon=True).start()
-        while missing := [seat for seat in seats if seat != self._own and seat.host not in self._links]:
-            if time.monotonic() > deadline or not all(map(is_present, missing)):
-                return missing if all(map(is_present, missing)) else [seat for seat in missing if not is_present(seat)]
-            for ready in select.select([listener, self._progress[0]], [], [], _POLL)[0]:
-                with contextlib.suppress(OSError):
-                    if ready is listener:
-                        threading.Thread(target=self._answer, args=[listener.accept()[0]], daemon=True).start()
-                    else:
-                        ready.recv(1024)
-        return []
+    def to(self, host: str) -> Link:
+        if host not in self._links:
+            on_loss = functools.partial(self._note_loss, host)
+            self._links.setdefault(host, Link(self._loop, self._silence, on_loss, self._note_message))
+        return self._links[host]
 
-    def end(self) -> None:
-        """Tells the other members that nothing follows."""
-        if self._own in self._attempt.members:
-            for seat in self._attempt.members:
-                if seat != self._own:
-                    self[seat].end()
+    def all(self) -> dict[str, Link]:
+        return self._links.copy()
 
-    def take_for_healing(self) -> list[Link]:
-        """Gives this host's links between the first member and the joiners, which then outlast the attempt."""
-        donor = self._attempt.members[0]
-        peers = self._attempt.joiners if self._own == donor else [donor] if self._own in self._attempt.joiners else []
-        with self._lock:
-            return [self._links.pop(seat.host) for seat in peers]
+    def channel(self, peer: Seat, name: Name, obstacle: Callable[[], str | None] | None = None) -> Channel:
+        return Channel(self.to(peer.host), self.bell, name, self._own.host < peer.host, obstacle)
 
-    def close(self) -> None:
-        with self._lock:
-            self._open = False
-            for link in self._links.values():
-                link.close()
-            for end in self._progress:
-                end.close()
+    async def listen(self, listener: socket.socket) -> Callable[[], None]:
+        """Gives the function that stops listening."""
+        server = await answer(listener, self._tls.server, self._attend)
+        return server.server.close
 
-    def _call(self, seat: Seat) -> None:
-        if link := self._handshake.call(seat):
-            self._keep(seat.host, link)
+    def keep(self, peers: Iterable[Seat], relay_has_bbr: bool) -> None:
+        """From now on, it makes the links to just these hosts whenever they are down. Others last until they fail."""
+        wanted = {seat.host: seat for seat in peers}
+        self._relay_has_bbr = relay_has_bbr
+        self._lanes_without_bbr = max(2, _CONNECTIONS_WITHOUT_BBR // max(1, len(wanted)))
+        for host in self._keepers.keys() - wanted.keys():
+            self._keepers.pop(host).cancel()
+            if not self.to(host).connected.is_set():
+                self.to(host).lose()
+        for host in wanted.keys() - self._keepers.keys():
+            self._keepers[host] = self._start(self._keep(wanted[host]))
 
-    def _answer(self, connection: socket.socket) -> None:
-        if caller := self._handshake.answer(connection):
-            self._keep(*caller)
+    async def flush(self) -> None:
+        """Returns once the peers that are still there have all that was sent to them."""
+        needed = [link for host, link in self.all().items() if link.connected.is_set() or host in self._keepers]
+        await asyncio.gather(*(link.flush() for link in needed))
 
-    def _keep(self, host: str, link: Link) -> None:
-        with self._lock:
-            if self._open:
-                self._links[host] = link
-                self._progress[1].send(b".")
-            else:
-                link.close()
+    async def _keep(self, peer: Seat) -> None:
+        """One host calls, then the other, and then both call the relay. A call that succeeds late is used too."""
+        link = self.to(peer.host)
+        has_bbr = self._own.has_bbr and peer.has_bbr
+        while True:
+            if link.connected.is_set():
+                await link.disconnected.wait()
+            delay = _SECOND_CALLS_AFTER if self._own.host > peer.host else 0
+            if await wait_for(link.connected, delay):
+                continue
+            self._start(self._call(peer, 1 if has_bbr else self._lanes_without_bbr))
+            if await wait_for(link.connected, _RELAY_AFTER - delay):
+                continue
+            for lane in range(1 if has_bbr and self._relay_has_bbr else self._lanes_without_bbr):
+                self._start(self._call_relay(peer, lane))
+            if not await wait_for(link.connected, _SECONDS_TO_CALL):
+                link.lose()
+
+    async def _call(self, peer: Seat, lanes: int) -> None:
+        """The further lanes follow once the first has shown that the peer can be reached."""
+        with contextlib.suppress(*BROKEN):
+            path = f"{self._own.host}/{peer.host}/{self._rank}"
+            connection = await call(peer.address_of(self._rank), path, self._tls.client, _SECONDS_TO_CALL)
+            with contextlib.ExitStack() as exits:
+                exits.callback(connection.transport.abort)
+                await asyncio.wait_for(connection.recv(), _SECONDS_TO_CALL)
+                for _ in range(lanes - 1):
+                    self._start(self._call(peer, 1))
+                await self.to(peer.host).carry(connection, is_direct=True)
+
+    async def _call_relay(self, peer: Seat, lane: int) -> None:
+        with contextlib.suppress(*BROKEN):
+            path = f"relay/{self._own.host}/{peer.host}/{self._rank}-{lane}"
+            connection = await call(self._coordinator, path, self._tls.client, _SECONDS_TO_CALL)
+            with contextlib.ExitStack() as exits:
+                exits.callback(connection.transport.abort)
+                await asyncio.wait_for(connection.recv(), 2 * _SECONDS_TO_CALL)  # The peer has come too.
+                await self.to(peer.host).carry(connection, is_direct=False)
+
+    async def _attend(self, connection: Incoming, path: list[str]) -> None:
+        """Hosts behind different routers may have the same address, so a caller names the one that it wants."""
+        if path[1:] == [self._own.host, str(self._rank)]:
+            await connection.send("")
+            await self.to(path[0]).carry(connection, is_direct=True)
+
+    def _start(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._loop.create_task(job)
+        self._tasks.add(task)  # The loop itself keeps only a weak reference.
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _note_loss(self, host: str) -> None:
+        self._on_loss(host)
+        self.bell.ring()
+
+    def _note_message(self, link: Link, name: Name) -> None:
+        probes.serve(link, name, self._links)
+        self.bell.ring()

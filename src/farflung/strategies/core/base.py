@@ -30,8 +30,10 @@ class Stage:
         per_weight: the names of its state's tensors whose last axis is a row of weights.
         per_tensor: the names of its state's lists that have an item for each tensor of `layout.filled()`.
         reset_on_join: the names of the `per_node` state that a node does not take over from the one that heals it.
-        needs_all_nodes: it communicates other than through a `Sync`, so a run in which nodes come and go is refused
-            at its start, and not only once the stage sends something.
+        needs_all_nodes: it communicates other than through a `Sync`, so it cannot have simulated outages, and
+            after a simulated failure the run goes back to a checkpoint. It still runs live.
+        catches_up: a joiner that only listens to the rounds has good weights after `on_entry`, so the others need
+            not wait for its download.
     """
 
     shared: types.SimpleNamespace
@@ -44,13 +46,14 @@ class Stage:
     per_tensor: tuple[str, ...] = ()
     reset_on_join: tuple[str, ...] = ()
     needs_all_nodes = False
+    catches_up = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         # What a parent promises about its own step need not hold for another.
         promises: list[str] = []
         if vars(cls).keys() & {"__call__", "prepare", "commit"}:
-            promises += "elementwise", "tensorwise", "works_on_shards"
+            promises += "elementwise", "tensorwise", "works_on_shards", "catches_up"
         if "__call__" in vars(cls):
             promises += "traffic_key", "rests_at"
         for promise in promises:
@@ -61,6 +64,9 @@ class Stage:
 
     def __call__(self, ctx: Context) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, ctx).")
+
+    def on_entry(self, ctx: Context, rows: list[int]) -> None:
+        """Prepares the rows of nodes that have only listened since they got a member's state, and now take part."""
 
     def is_per_weight(self, name: str) -> bool:
         """Whether the tensor of that name in its state is made of rows, as all those of an elementwise stage are."""

@@ -15,6 +15,7 @@ from farflung._util.profiling import phase
 from farflung._util.randomness import generator
 from farflung._util.threads import Threads, numbers_at_once
 from farflung.comm.comm import Comm
+from farflung.comm.transport import Unsettled
 from farflung.errors import BadInputError, RunFailedError
 from farflung.nodes.nodes import Nodes
 from farflung.nodes.optimizers import AdoptedOptimizer, MakeOptimizer, NodeOptimizers
@@ -27,6 +28,13 @@ class Attendance(Protocol):
 
     def take_round(self, fragment: int, prepare: Callable[[list[int]], Message]) -> Message | None:
         """Gives what `prepare` gave for the members of the attempt that counts."""
+
+
+class BackgroundRounds(Protocol):
+    """Takes rounds while the nodes compute, on real links."""
+
+    def start_round(self, fragment: int, prepare: Callable[[list[int]], Message]) -> Unsettled[Message]:
+        """If a member is lost, `prepare` is called again, perhaps in a later step."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +95,7 @@ class Context:
         counts: [K], the number of labels behind each node's gradient.
         layout: `layout.views(flat)` gives [..., D] as one view per tensor.
         placement: where a node's weights lie, for a stage that must look beyond its device's part.
+        comm_outside_rounds: what `comm` is between the rounds of a run whose nodes come and go.
         up_to_date: the nodes that need no download for a round that they have missed, since healing has counted it.
         period: the current H, which a stage may set for the diagnostics.
         findings: figures that a stage wants in the run's summary.
@@ -101,7 +110,9 @@ class Context:
         optimizer: MakeOptimizer | Optimizer | None,
         adopt: Callable[[Optimizer, Nodes, Tensor], NodeOptimizers] = AdoptedOptimizer,
     ) -> None:
-        self.comm = comm
+        self._comm = comm
+        self.comm_outside_rounds = comm
+        self.background: BackgroundRounds | None = None
         self.threads = threads
         self.plan = plan
         self.node_ids = comm.ids[: len(nodes)]
@@ -156,6 +167,10 @@ class Context:
                 f"{list(values.shape)}."
             )
         self.curves.append((name, values))
+
+    @property
+    def comm(self) -> Comm:
+        return self.comm_outside_rounds if self._comm.ledger.is_closed else self._comm
 
     @property
     def params(self) -> Tensor:

@@ -11,12 +11,15 @@ class EagerSync(OuterSync):
     """The mean has a whole round to arrive. Each node has its own anchor, which it steps with
 
     (the last round's mean Δ) + (its own Δ now - its own Δ of the last round) / N
+
+    Its own shares cancel out over the rounds, so the anchors stay together whichever nodes each mean is of.
     """
 
     elementwise = True
     own_anchors = True
     eager = True
     needs_all_nodes = True
+    catches_up = True
     per_weight = (*OuterSync.per_weight, "last")
 
     def start(self, ctx: Context) -> None:
@@ -30,6 +33,8 @@ class EagerSync(OuterSync):
                 everyone = list(range(ctx.num_nodes))
                 own = part.of(self.outer.anchor) - part.of(ctx.params)
                 mean = self._received(ctx, earlier) if (earlier := self._take(index)) else 0
-                self._keep(self.prepare(ctx, index, everyone))
+                sent = self._start_round(ctx, index)
+                assert sent
+                self._keep(index, sent)
                 self._apply(ctx, index, everyone, mean + (own - part.of(self.per_node.last)) / ctx.num_nodes)
                 part.put(own, self.per_node.last, slice(None))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from farflung._util.trees import tensors_in
 from farflung._util.validation import CountOrZero, checked
-from farflung.comm.transport import Pending
+from farflung.comm.transport import Pending, Unsettled, derived, settled
 from farflung.errors import BadInputError
 from farflung.nodes.state_map import StateMap
 from farflung.optim.factory import is_elementwise, is_tensorwise
@@ -57,6 +57,7 @@ class OuterSync(Sync[Prepared]):
     own_anchors = False
     eager = False
     has_outer_step = True
+    catches_up = True
     per_weight: tuple[str, ...] = ("anchor", "error")
     reset_on_join = ("error", "in_flight")  # What a node's own messages have lost, no other must make up for.
 
@@ -123,6 +124,10 @@ class OuterSync(Sync[Prepared]):
         self.per_node.in_flight = {}
         self.per_node.error = torch.zeros_like(ctx.params) if self.codec else None
 
+    def on_entry(self, ctx: Context, rows: list[int]) -> None:
+        if not self.own_anchors:
+            ctx.params[rows] = self.anchor
+
     def is_per_weight(self, name: str) -> bool:
         return name in self.per_weight
 
@@ -146,9 +151,9 @@ class OuterSync(Sync[Prepared]):
 
     def __call__(self, ctx: Context) -> None:
         for fragment in range(self.fragment_count):
-            sent = self.send(ctx, fragment)
+            sent = self._start_round(ctx, fragment)
             if sent:
-                self._keep(sent)
+                self._keep(fragment, sent)
             arrived = self._take(fragment) if self.ended(ctx, fragment, self.delay) else None
             if arrived:
                 self.commit(ctx, arrived)
@@ -162,8 +167,27 @@ class OuterSync(Sync[Prepared]):
             return number
         return 0 if (ctx.step - ago) % h else max(0, (ctx.step - ago) // h)
 
+    def _start_round(self, ctx: Context, fragment: int) -> Prepared | Unsettled[Prepared] | None:
+        """On real links a late message travels in the background. If it must be sent again, it is of this step."""
+        may_overlap = (self.delay or self.eager) and type(self).prepare is OuterSync.prepare
+        if not (ctx.background and may_overlap and self.ended(ctx, fragment)):
+            return self.send(ctx, fragment)
+        change = self._change(ctx, fragment)
+        step = ctx.step
+        return ctx.background.start_round(
+            fragment, lambda members: self._send_change(ctx, fragment, members, change.clone(), step)
+        )
+
     def prepare(self, ctx: Context, fragment: int, members: list[int]) -> Prepared:
         """Sends the members' changes. It counts that traffic and may overwrite `ctx.grads`, but changes no state."""
+        return self._send_change(ctx, fragment, members, self._change(ctx, fragment), ctx.step)
+
+    def _change(self, ctx: Context, fragment: int) -> Tensor:
+        part = self.parts[fragment]
+        scratch = ctx.grads if part.is_whole and not (self.delay or self.eager) else None
+        return torch.sub(part.of(self.outer.anchor), part.of(ctx.params), out=scratch)
+
+    def _send_change(self, ctx: Context, fragment: int, members: list[int], moved: Tensor, step: int) -> Prepared:
         part = self.parts[fragment]
         here = _index_of(ctx, members)
         outer = self.outer
@@ -171,15 +195,13 @@ class OuterSync(Sync[Prepared]):
         if returning:
             state = [outer.anchor[span] for span in part.spans], outer.optimizer.state_of(part)
             ctx.comm.catch_up(len(returning), tensors_in(state))
-        scratch = ctx.grads if part.is_whole and not (self.delay or self.eager) else None
-        moved = torch.sub(part.of(outer.anchor), part.of(ctx.params), out=scratch)
         if self._sizes is not None:
             weigh(ctx, moved, [members], self._sizes)
         if self.codec:
             for row, error in zip(moved, self.per_node.error, strict=True):
                 row += part.of(error) * self.codec.decay
         own = moved[here]
-        delta = self._reductions[fragment].start(ctx.comm.among(members), own, ctx.step)
+        delta = self._reductions[fragment].start(ctx.comm.among(members), own, step)
 
         def error_left() -> Tensor:
             delta.peek()
@@ -216,13 +238,13 @@ class OuterSync(Sync[Prepared]):
             anchor = outer.anchor[here, span] if self.own_anchors else outer.anchor[span]
             ctx.params[here, span] = self.merge(ctx.params[here, span], anchor)
 
-    def _keep(self, prepared: Prepared) -> None:
-        self.shared.in_flight[prepared.fragment] = {"members": prepared.members, "delta": prepared.delta}
-        self.per_node.in_flight[prepared.fragment] = prepared.error
+    def _keep(self, fragment: int, sent: Prepared | Unsettled[Prepared]) -> None:
+        self.shared.in_flight[fragment] = derived(sent, lambda each: {"members": each.members, "delta": each.delta})
+        self.per_node.in_flight[fragment] = derived(sent, lambda each: each.error)
 
     def _take(self, fragment: int) -> Prepared | None:
-        sent = self.shared.in_flight.pop(fragment, None)
-        error = self.per_node.in_flight.pop(fragment, None)
+        sent = settled(self.shared.in_flight.pop(fragment, None))
+        error = settled(self.per_node.in_flight.pop(fragment, None))
         return Prepared(fragment, sent["members"], sent["delta"], error) if sent else None
 
 

@@ -1,0 +1,150 @@
+"""`farflung doctor --join`: whether this machine can get into a live run, and how fast its links are."""
+
+import contextlib
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from farflung.comm.live.channel import POLL_SECONDS
+from farflung.comm.live.host import Host
+from farflung.comm.live.messages import Seat
+from farflung.comm.live.probes import Measurement, Route, measure
+from farflung.errors import PeerLostError, RunFailedError, first_line
+from farflung.network.sites import FORMAT_VERSION
+from farflung.network.units import format_rate, format_seconds
+from farflung.reports.table import terminal_table
+
+_SECONDS_TO_GET_IN = 10.0
+_SECONDS_FOR_OTHERS = 5.0  # Also long enough for a direct link to take over from a relayed one.
+_SECONDS_PER_TURN = 600.0
+_INSIDE_A_HOST = "100 Gbit/s"
+_THIS_HOST = "this host"
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """The links from this machine.
+
+    Attributes:
+        measurements: by the name of the other end, each with its `route`, and its rates `up` and `down`.
+        network: the content of a network file for these hosts, or None if this one was alone.
+        num_nodes: of that file. A host that only runs the doctor counts as one.
+    """
+
+    measurements: dict[str, Measurement]
+    notes: list[str]
+    network: dict[str, Any] | None
+    num_nodes: int
+
+    def __str__(self) -> str:
+        rows = [["to", "route", "round trip", "up", "down"]]
+        for name, (route, up, down, _) in self.measurements.items():
+            way = "direct" if route.is_direct else "relayed"
+            rows.append([name, way, format_seconds(route.round_trip), format_rate(up), format_rate(down)])
+        return terminal_table(rows, self.notes)
+
+
+def survey(join: str, bind: str | None, advertise: str | None, say: Callable[[str], None]) -> Survey:
+    """Visitors measure in the order of their arrival, and each stays until all have had their turn."""
+    host = Host(join, bind, advertise, range(1), _SECONDS_PER_TURN, lambda news: None)
+    try:
+        host.enter({}, role="visitor")
+        _get_in(host)
+        say(f"The coordinator at {join} answers, and has the same token. Measuring the links.")
+        time.sleep(_SECONDS_FOR_OTHERS)
+        _wait_for(lambda: _unfinished(host)[:1] in ([], [host.seat]))
+        result = _measure_all(host)
+        host.post(finished=True)
+        _wait_for(lambda: not _unfinished(host) or bool(host.silence()))
+    finally:
+        host.leave()
+    return result
+
+
+def _get_in(host: Host) -> None:
+    if _wait_for(lambda: host.outside() is None, _SECONDS_TO_GET_IN):
+        return
+    failure = host.call_failure
+    if isinstance(failure, ConnectionRefusedError):
+        cause = "nothing listens on that port. Start the coordinator, or check the port and its --bind"
+    elif failure is None or isinstance(failure, TimeoutError):
+        cause = "no answer came. Check the address, and that a firewall lets TCP through to that port"
+    else:
+        cause = f"the call failed ({first_line(failure)}). Check that a coordinator of this version listens there"
+    raise RunFailedError(f"This host cannot get in, since {cause}.")
+
+
+def _wait_for(condition: Callable[[], bool], seconds: float = _SECONDS_PER_TURN) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    return condition()
+
+
+def _unfinished(host: Host) -> list[Seat]:
+    return [seat for seat, has_finished in host.notice.visitors if not has_finished]
+
+
+def _measure_all(host: Host) -> Survey:
+    notice = host.notice
+    names = {seat: str(seat) for seat in sorted(notice.present, key=lambda seat: seat.first)}
+    for number, (seat, _) in enumerate(notice.visitors, 1):
+        names[seat] = _THIS_HOST if seat == host.seat else f"visitor {number}"
+    try:
+        coordinator = measure(host.link_to_coordinator(), host.links.bell)
+    except PeerLostError:
+        raise RunFailedError("The link to the coordinator broke under load. Check the network's MTU.") from None
+    peers = {}
+    notes = ["This host can get in. Its settings, model and data are compared with the run's only when it trains."]
+    for seat in [seat for seat in names if seat != host.seat]:
+        with contextlib.suppress(PeerLostError):
+            peers[seat] = measure(host.links.to(seat.host), host.links.bell)
+        if seat not in peers:
+            notes.append(f"The link to the {names.pop(seat)} broke, so it is left out.")
+    if not peers:
+        notes.append(
+            "No other host is present. Run the doctor on several at once, or beside a run, for a network file."
+        )
+    if not all(each.route.is_direct for each in peers.values()):
+        notes.append("A link is direct if either end can call the other. Forward a port, and name it with --advertise.")
+    if not host.seat.has_bbr:
+        notes.append("This machine does not offer BBR, so each link uses several connections.")
+    measurements = {"coordinator": coordinator} | {names[seat]: each for seat, each in peers.items()}
+    network = _network_file(names, peers, coordinator) if peers else None
+    return Survey(measurements, notes, network, sum(len(seat.nodes) for seat in names))
+
+
+def _network_file(names: dict[Seat, str], peers: dict[Seat, Measurement], coordinator: Measurement) -> dict[str, Any]:
+    """A rate is known only as far as this host's own link could show it, so each is the least that is certain."""
+    own_up = max(each.up for each in (coordinator, *peers.values()))
+    own_down = max(each.down for each in (coordinator, *peers.values()))
+    sites = {}
+    for seat, name in names.items():
+        up, down = (peers[seat].down, peers[seat].up) if seat in peers else (own_up, own_down)
+        sites[name] = {"nodes": len(seat.nodes), "up": format_rate(up), "down": format_rate(down)}
+        if len(seat.nodes) > 1:
+            sites[name]["bandwidth"] = _INSIDE_A_HOST
+    links = []
+    for first, second in itertools.combinations(names, 2):
+        route = _route(first, second, peers)
+        latency = format_seconds(route.round_trip)
+        links.append({"sites": [names[first], names[second]], "latency": latency, "relayed": not route.is_direct})
+    fastest = format_rate(max(own_up, own_down))
+    return {
+        "format_version": FORMAT_VERSION,
+        "coordinator": {"bandwidth": format_rate(max(coordinator.up, coordinator.down))},
+        "sites": sites,
+        "between": {"bandwidth": fastest},
+        "links": links,
+    }
+
+
+def _route(first: Seat, second: Seat, peers: dict[Seat, Measurement]) -> Route:
+    """Two other hosts tell their own route. If they have none yet, it is taken to lead by this host."""
+    if first not in peers or second not in peers:
+        return (peers.get(first) or peers[second]).route
+    legs = peers[first].route, peers[second].route
+    guess = Route(all(leg.is_direct for leg in legs), sum(leg.round_trip for leg in legs))
+    return peers[first].routes.get(second.host, guess)

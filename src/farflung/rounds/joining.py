@@ -1,0 +1,138 @@
+"""How a host joins a live run while the others train.
+
+A member, the *donor*, sends its state as it is at the end of some step. From then on the joiner gets the results of
+all rounds, and from the donor the rates of each step. Once the state has arrived, it takes the strategy through those
+steps without gradients, which is quick, and so it catches up. Only then do the others count on it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from farflung.comm.live.channel import Channel
+from farflung.comm.live.host import Host
+from farflung.comm.live.messages import Join, Seat
+from farflung.comm.live.rounds import Rounds
+from farflung.errors import PeerLostError
+from farflung.nodes.modules import tensors_of
+from farflung.rounds.trees import most_bytes_for, receive_tree, send_tree
+from farflung.strategies.pipeline import Pipeline
+
+_JOIN = "join"
+
+
+class Donor:
+    """Serves the joins that name this host."""
+
+    def __init__(self, host: Host, rounds: Rounds, pipeline: Pipeline, state: Callable[[], dict[str, Any]]) -> None:
+        self._host = host
+        self._rounds = rounds
+        self._pipeline = pipeline
+        self._state = state
+        self._channels: dict[str, Channel] = {}
+
+    def end_step(self, step: int) -> None:
+        joins = self._own_joins()
+        listening = {join.id for join in joins.values() if join.enters is None or step <= join.enters}
+        self._channels = {name: channel for name, channel in self._channels.items() if name in listening}
+        if self._channels:
+            self._send(list(self._channels.values()), self._description_of(step))
+        beginning = {seat: join for seat, join in joins.items() if join.copied == step}
+        if beginning:
+            self._rounds.settle()
+            self._rounds.stop_if_given_up()
+            self._hand_over(beginning)
+
+    def end_run(self, step: int) -> None:
+        """Lets the joiners have the result of the closing round of that step."""
+        self._hand_over({seat: join for seat, join in self._own_joins().items() if join.copied > step})
+        self._send(list(self._channels.values()), None)
+        self._channels = {}
+
+    def _own_joins(self) -> dict[Seat, Join]:
+        if not self._rounds.standing.is_member:
+            return {}
+        view = self._rounds.standing.views[-1]
+        joins = {seat: view.joins[seat.host] for seat in view.seats if seat.host in view.joins}
+        return {seat: join for seat, join in joins.items() if join.donor == self._host.seat}
+
+    def _hand_over(self, joins: dict[Seat, Join]) -> None:
+        links = self._host.links
+        new = {join.id: links.channel(seat, (_JOIN, join.id)) for seat, join in joins.items()}
+        new = {name: channel for name, channel in new.items() if name not in self._channels}
+        if new:
+            self._send(list(new.values()), self._state())
+            self._channels |= new
+
+    def _description_of(self, step: int) -> dict[str, Any]:
+        """Gives what the shared state depends on in a step, beside its rounds."""
+        ctx = self._pipeline.ctx
+        groups = ctx.optimizers.first.param_groups if self._pipeline.optimizer_is == "shared" else []
+        return {
+            "step": step,
+            "lr": ctx.lr,
+            "rules": ctx.rules,
+            "groups": [{key: value for key, value in group.items() if _is_numeric(value)} for group in groups],
+            "view": self._rounds.standing.views[-1].number,
+        }
+
+    def _send(self, channels: list[Channel], tree: Any) -> None:
+        send_tree(channels, tree, self._pipeline.ctx.params.device)
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_numeric, value))
+    return isinstance(value, float | Tensor)
+
+
+class Joiner:
+    """The other end of one join."""
+
+    def __init__(self, host: Host, rounds: Rounds, pipeline: Pipeline, join: Join) -> None:
+        self.donor = join.donor
+        self._host = host
+        self._rounds = rounds
+        self._pipeline = pipeline
+        self._nodes = pipeline.ctx.nodes
+        self._most_bytes = most_bytes_for(tensors_of(self._nodes.modules[0]))
+        view = rounds.standing.views[-1]
+        for link in host.links.all().values():
+            link.forget(lambda name: name[0] == _JOIN and name[1] != join.id)
+        self._channel = host.links.channel(
+            join.donor, (_JOIN, join.id), lambda: rounds.obstacle_to_joiner(view, join.donor)
+        )
+
+    def receive(self) -> Any:
+        """Gives the donor's next message. Raises a `PeerLostError` in all of the host's processes, if in any."""
+        failure = None
+        try:
+            tree = receive_tree(self._channel, self._most_bytes, self._nodes.params.device)
+        except PeerLostError as error:
+            failure = str(error)
+        failure = next(filter(None, self._nodes.placement.inside.share(failure)), None)
+        if failure:
+            raise PeerLostError(failure)
+        return tree
+
+    @contextlib.contextmanager
+    def as_in(self, description: dict[str, Any]) -> Iterator[None]:
+        """Inside it, the stages find the donor's rates of that step, and no gradients."""
+        ctx = self._pipeline.ctx
+        nodes = self._nodes
+        ctx.rules = description["rules"]
+        for index, values in enumerate(description["groups"]):
+            ctx.optimizers.first.param_groups[index].update(values)
+        has_grad = nodes.has_grad.copy()
+        counts = nodes.counts
+        nodes.grads.zero_()
+        nodes.has_grad[:] = False
+        nodes.counts = torch.zeros_like(counts)
+        try:
+            yield
+        finally:
+            nodes.has_grad[:] = has_grad
+            nodes.counts = counts
