@@ -1,4 +1,4 @@
-"""Live runs over slow, long and lossy links. Needs root, nftables, and what real_links.py needs.
+"""Live runs over slow, long and lossy links. Needs root, iproute2 and nftables.
 
     python benchmarks/internet.py rate      a large message over 100 Mbit/s and 100 ms: loss, the relay, no BBR
     python benchmarks/internet.py overlap   the time that hosts wait, with and without a delay, beside the plan
@@ -21,10 +21,10 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
 import psutil
-import real_links
 import torch
 from helpers import cross_entropy, points
-from live_runs import Cluster, namespaces, nft, until
+from live_runs import Cluster, namespaces, until
+from slow_links import slow_links
 from torch import nn
 
 import farflung
@@ -40,6 +40,11 @@ def perceptron(weights):
     return nn.Sequential(nn.Linear(6, weights // 10), nn.Tanh(), nn.Linear(weights // 10, 3))
 
 
+def batch_of(node):
+    inputs, labels = points(2, seed=node)[:]
+    return inputs.float(), labels
+
+
 def outcomes(children):
     results = [child.outcome(patience=900) for child in children]
     for result in results:
@@ -49,17 +54,16 @@ def outcomes(children):
 
 
 @contextlib.contextmanager
-def hosts_on(scratch, count, bandwidth, round_trip_ms, relayed=False):
-    """The coordinator's link is as long as the hosts', so a relayed message travels twice as far."""
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    with real_links.cluster(count + 1, bandwidth, round_trip_ms, "cubic", folder) as names:
-        if relayed:  # It stands in a data centre.
-            real_links.call("tc qdisc delete dev wire root", names[-1])
-            real_links.call(f"tc qdisc delete dev port{count} root", names.hub)
-        with Cluster(folder, names) as cluster:
-            for place in range(count) if relayed else ():
-                cluster.put_behind_a_router(place, symmetric=True)
-            yield cluster, names
+def hosts_on(scratch, count, bandwidth, round_trip_ms, relayed=False, loss=0.0):
+    folder = tempfile.mkdtemp(dir=scratch)
+    with slow_links(count, bandwidth, round_trip_ms, loss) as names, Cluster(folder, names) as cluster:
+        for place in range(count) if relayed else ():
+            cluster.put_behind_a_router(place, symmetric=True)
+        yield cluster
+
+
+def start_all(cluster, work, nodes):
+    return [cluster.start(f"host{node}", functools.partial(work, node), node) for node in nodes]
 
 
 def rate(scratch):
@@ -82,13 +86,10 @@ def rate(scratch):
         return 8 * tensor_bytes(model.state_dict()) / statistics.median(seconds) / 100e6
 
     for route, loss in [("direct", 0), ("direct", 1), ("relayed", 0), ("relayed", 1), ("no BBR", 0), ("no BBR", 1)]:
-        with hosts_on(scratch, 2, "100Mbit", 100, route == "relayed") as (cluster, names):
-            for name in names[:2] if loss else ():
-                chain = f"chain in {{ type filter hook prerouting priority -300; iifname wire numgen random mod 100 < {loss} drop; }}"
-                nft(name, f"table ip lossy {{\n{chain}\n}}\n")
+        with hosts_on(scratch, 2, "100Mbit", 100, route == "relayed", loss / 100) as cluster:
             cluster.coordinator()
             work = functools.partial(swap, join=cluster.address, without_bbr=route == "no BBR")
-            shares = outcomes([cluster.start(f"host{node}", functools.partial(work, node), node) for node in range(2)])
+            shares = outcomes(start_all(cluster, work, range(2)))
         print(f"{route}, {loss}% loss: 67 MB each way at {min(shares):.0%} of the link's rate", flush=True)
 
 
@@ -107,27 +108,28 @@ def overlap(scratch):
         "2 fragments, int4, delay 9": farflung.StreamingDiLoCo(h=20, fragments=2, delay=9, compress="int4", **OUTER),
         "sparta, delay 5": farflung.SPARTA(p=0.005, delay=5),
     }
-    common = {"num_nodes": 3, "batch_size": 2, "max_steps": 139}
+    common = {"num_nodes": 3, "batch_size": 2, "max_steps": 100}
+
+    def times(strategy, **place):
+        """The seconds of a step over four whole rounds, and the part of that which is no waiting."""
+        ends = {}
+        options = {"loss": functools.partial(paced, seconds=0.1), "progress": False, **common, **place}
+        options["callback"] = lambda info: ends.setdefault(info.step, time.perf_counter())
+        summary = farflung.train(perceptron(weights), points(12), strategy=strategy, **options).summary
+        return (ends[99] - ends[19]) / 80, summary["compute_seconds_per_step"]
 
     def train(node, join):
-        options = {"loss": functools.partial(paced, seconds=0.1), "join": join, "nodes": node, "progress": False}
-        results = [
-            farflung.train(perceptron(weights), points(12), strategy=each, **common, **options)
-            for each in strategies.values()
-        ]
-        return [(each.summary["seconds_per_step"], each.summary["compute_seconds_per_step"]) for each in results]
+        return [times(each, join=join, nodes=node) for each in strategies.values()]
 
     def doctor(place, folder, join):
         return farflung.doctor(join=join, out=folder / str(place)).passed
 
     for relayed in (False, True):
-        with hosts_on(scratch, 3, "20Mbit", 100, relayed) as (cluster, _):
+        with hosts_on(scratch, 3, "20Mbit", 100, relayed) as cluster:
             cluster.coordinator("--min-hosts 3")
             for work in (functools.partial(doctor, folder=cluster.folder), train):
                 work = functools.partial(work, join=cluster.address)
-                results = outcomes(
-                    [cluster.start(f"host{node}", functools.partial(work, node), node) for node in range(3)]
-                )
+                results = outcomes(start_all(cluster, work, range(3)))
         for (name, strategy), *times in zip(strategies.items(), *results, strict=True):
             measured, computed = map(statistics.mean, zip(*times, strict=True))
             network = cluster.folder / "0" / "network.yaml"
@@ -149,21 +151,19 @@ def join(scratch):
         optimizer = farflung.wrap(model, inner, strategy, join=address, node=node, num_nodes=3, out=folder / str(node))
         ends = {}
         while optimizer.steps < 800:
-            began = time.perf_counter()
             optimizer.zero_grad()
-            cross_entropy(model, points(2, seed=node)[:]).backward()
+            paced(model, batch_of(node), 0.1).backward()
             optimizer.step()
             ends[optimizer.steps] = time.perf_counter()
             (folder / f"step {optimizer.steps}").touch()
-            time.sleep(max(0.0, began + 0.125 - time.perf_counter()))
         optimizer.state_dict()  # Waits for the last message.
         optimizer.leave()
         return 3 * tensor_bytes(model.state_dict()), ends  # The weights, the anchor and its momentum.
 
-    with hosts_on(scratch, 3, "5Mbit", 100) as (cluster, _):
+    with hosts_on(scratch, 3, "5Mbit", 100) as cluster:
         cluster.coordinator("--min-hosts 2 --fill-time 2")
         work = functools.partial(loop, folder=cluster.folder, address=cluster.address)
-        hosts = [cluster.start(f"host{node}", functools.partial(work, node), node) for node in range(2)]
+        hosts = start_all(cluster, work, range(2))
         until((cluster.folder / "step 121").exists)
         hosts.append(cluster.start("host2", functools.partial(work, 2), 2))
         results = outcomes(hosts)
@@ -190,7 +190,7 @@ def many(scratch):
         ends = []
         while optimizer.steps < 80:
             optimizer.zero_grad()
-            paced(model, points(2, seed=node)[:], 0.25).backward()
+            paced(model, batch_of(node), 0.25).backward()
             optimizer.step()
             ends.append(time.perf_counter())
             if optimizer.steps == 20:
@@ -209,7 +209,7 @@ def many(scratch):
                 cluster.put_behind_a_router(place)
             coordinator = psutil.Process(cluster.coordinator(f"--min-hosts {count}").pid)
             work = functools.partial(loop, count=count, join=cluster.address)
-            hosts = [cluster.start(f"host{node}", functools.partial(work, node), node) for node in range(count)]
+            hosts = start_all(cluster, work, range(count))
             until((scratch / "under way").exists, 600)
             before = bytes_through(coordinator)
             time.sleep(10)
@@ -217,11 +217,9 @@ def many(scratch):
             seconds, weights = zip(*outcomes(hosts), strict=True)
         agree = all(torch.equal(each[name], weights[0][name]) for each in weights for name in each)
         missed = sum(read_members(out(0)).missed)
-        print(
-            f"{count} hosts, {'relayed' if relayed else 'direct'}: rounds of 0.5 s take {max(seconds):.2f} s, {missed} are "
-            f"missed, same weights: {agree}. The coordinator moves {traffic / 1e3:.0f} kB/s.",
-            flush=True,
-        )
+        route = "relayed" if relayed else "direct"
+        print(f"{count} hosts, {route}: rounds of 0.5 s take {max(seconds):.2f} s, and {missed} are missed.")
+        print(f"The same weights: {agree}. The coordinator moves {traffic / 1e3:.0f} kB/s.", flush=True)
 
 
 def bytes_through(process):
@@ -254,7 +252,7 @@ def compute(scratch):
         by_round = torch.tensor(seconds).view(-1, rounds)[1:]
         return float(by_round[:, :15].mean() / by_round[:, -30:].mean())
 
-    with hosts_on(scratch, 2, "100Mbit", 0) as (cluster, _):
+    with hosts_on(scratch, 2, "100Mbit", 0) as cluster:
         cluster.coordinator()
         hosts = [
             cluster.start(f"host{node}", functools.partial(loop, node, cluster.address), node) for node in range(2)

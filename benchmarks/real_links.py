@@ -34,14 +34,6 @@ OVERLAP = {f"int4, delay {delay}": (STREAMING | {"delay": delay}, 400) for delay
 OVERLAP |= {f"top-k, delay {delay}": (STREAMING | {"delay": delay, "compress": "topk"}, 400) for delay in (0, 30)}
 
 
-class Places(list):
-    """The names of the hosts' namespaces, and that of the `hub` which joins them."""
-
-    def __init__(self, hosts, hub):
-        super().__init__(hosts)
-        self.hub = hub
-
-
 def call(command, namespace=None):
     subprocess.run([*(["ip", "netns", "exec", namespace] if namespace else []), *command.split()], check=True)
 
@@ -65,7 +57,7 @@ def cluster(nodes, bandwidth, latency_ms, congestion, scratch):
             call(f"ip route replace 10.78.0.0/24 dev wire congctl {congestion}", host)
             bridge = delay(exits, hub, node, latency_ms / 4, scratch) if latency_ms else "switch"
             call(f"ip link set port{node} master {bridge}", hub)
-        yield Places(hosts, hub)
+        yield hosts
 
 
 def delay(exits, hub, node, milliseconds, scratch):

@@ -179,6 +179,14 @@ def test_a_stored_live_run_is_replayed_and_its_killed_host_goes_on(folder, workd
     assert_replayed("killed")
 
 
+@pytest.mark.parametrize("folder", stored("joined"), ids=name_of)
+def test_a_stored_join_is_replayed(folder):
+    (entry,) = read_members(folder).entries
+    assert 0 < entry.copied < entry.entered
+    assert main(["replay", str(folder), "--trust", "--out", "again"]) == 0
+    assert_same(load_file("again/model.safetensors"), load_file(folder / "model.safetensors"), ROUNDING)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("folder", stored("waiting"), ids=name_of)
 def test_stored_hosts_take_the_round_that_they_waited_for(folder, workdir):

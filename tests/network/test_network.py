@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from helpers import perceptron, points, read_summary, train
 
@@ -61,6 +62,22 @@ def test_other_units():
 )
 def test_bare_and_ambiguous_quantities_are_refused(arguments, message, refusal):
     assert message in refusal("train", *arguments.split())
+
+
+def test_a_live_all_reduce_takes_three_half_round_trips_and_shares_the_relay():
+    sites = {"lab": {"nodes": 3, "bandwidth": "100kB/s"}, "home": {"nodes": 1}}
+    network = {"sites": sites, "between": {"bandwidth": "100kB/s", "latency": "100ms"}, "coordinator": {}}
+    model = torch.nn.Linear(99, 20)
+    size = 4 * 2000
+
+    def plan(network):
+        (row,) = farflung.plan("ddp", model=model, num_nodes=4, network=network, step_time="1s")
+        return row["seconds_per_step"] - 1, row["relayed_bytes_per_step"]
+
+    assert plan(network) == pytest.approx((1.5 * size / 100e3 + 0.15, 0))
+    network["between"]["relayed"] = True
+    network["coordinator"]["bandwidth"] = "10kB/s"
+    assert plan(network) == pytest.approx((3 * size / 10e3 + 0.15, 3 * size))
 
 
 def test_an_all_reduce_costs_its_bytes_and_six_hops():
@@ -162,8 +179,9 @@ def test_a_run_keeps_its_network_file_and_is_priced_anew_without_training(workdi
         ({"between": {"bandwidth": 100}}, "between.bandwidth cannot be '100': it has no unit"),
         ({"between": None, "links": []}, "between must hold lines"),
         ({"links": [{"sites": ["lab", "hom"]}]}, "Did you mean home?"),
+        ({"between": {"bandwidth": "1Mbit", "relayed": True}}, "Add a coordinator"),
         ({"slow_nodes": {4: 2}}, "ids run from 0 to 3"),
-        ({"format_version": 3}, "its format_version is 3"),
+        ({"format_version": 4}, "its format_version is 4"),
     ],
 )
 def test_a_bad_network_file_is_refused(change, message, refusal, workdir):

@@ -65,6 +65,25 @@ def store_live(arguments, folder):
         shutil.copytree(name, folder / name)
 
 
+def store_joined(arguments, folder):
+    """The folder of a host that joined late, and caught up. The run is priced on links that the relay carries."""
+    from live_runs import Cluster, at_point
+
+    def host(name, nodes, join):
+        at_point("before sending", lambda: time.sleep(0.5 if name == "first" else 0))
+        own = f"--max-steps 60 --network sites-3.yaml --step-time 1s --join {join} --nodes {nodes} --out {name}"
+        return main(["train", *arguments, "--schedule-steps", "60", *own.split()])
+
+    with Cluster(".") as cluster:
+        cluster.coordinator("--fill-time 0")
+        hosts = [cluster.start("first", functools.partial(host, "first", "0-1", cluster.address))]
+        cluster.hears("first", "step")
+        time.sleep(2)
+        hosts.append(cluster.start("late", functools.partial(host, "late", "2", cluster.address)))
+        assert [each.outcome() for each in hosts] == [0, 0]
+    shutil.copytree("late", folder)
+
+
 def store_waiting(arguments, folder):
     """A host of the command and one of `wrap`, each of which lost its coordinator in a round and saved."""
     from live_runs import Cluster, at_point
@@ -144,6 +163,7 @@ def examples(listed):
         yield name, Path("runs", name), options, functools.partial(store_run, stops=stops)
     kinds = {
         "live": store_live,
+        "joined": store_joined,
         "waiting": store_waiting,
         "servers": store_live_asynchronous,
         "searches": functools.partial(store_experiment, "tune"),

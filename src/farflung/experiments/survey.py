@@ -20,6 +20,7 @@ _SECONDS_TO_GET_IN = 10.0
 _SECONDS_FOR_OTHERS = 5.0  # Also long enough for a direct link to take over from a relayed one.
 _SECONDS_PER_TURN = 600.0
 _INSIDE_A_HOST = "100 Gbit/s"
+_CLEARLY_SLOWER = 0.7
 _THIS_HOST = "this host"
 
 
@@ -109,6 +110,8 @@ def _measure_all(host: Host) -> Survey:
         )
     if not all(each.route.is_direct for each in peers.values()):
         notes.append("A link is direct if either end can call the other. Forward a port, and name it with --advertise.")
+        if _coordinators_rate(peers, coordinator) is None:
+            notes.append("The coordinator's own rate did not show. If you know it, add it to the network file.")
     if not host.seat.has_bbr:
         notes.append("This machine does not offer BBR, so each link uses several connections.")
     measurements = {"coordinator": coordinator} | {names[seat]: each for seat, each in peers.items()}
@@ -131,14 +134,22 @@ def _network_file(names: dict[Seat, str], peers: dict[Seat, Measurement], coordi
         route = _route(first, second, peers)
         latency = format_seconds(route.round_trip)
         links.append({"sites": [names[first], names[second]], "latency": latency, "relayed": not route.is_direct})
+    rate = _coordinators_rate(peers, coordinator)
     fastest = format_rate(max(own_up, own_down))
     return {
         "format_version": FORMAT_VERSION,
-        "coordinator": {"bandwidth": format_rate(max(coordinator.up, coordinator.down))},
+        "coordinator": {} if rate is None else {"bandwidth": format_rate(rate)},
         "sites": sites,
         "between": {"bandwidth": fastest},
         "links": links,
     }
+
+
+def _coordinators_rate(peers: dict[Seat, Measurement], coordinator: Measurement) -> float | None:
+    """Gives None unless a peer has shown that this host's own link is clearly faster."""
+    rates = [(coordinator.up, each.up) for each in peers.values()]
+    rates += [(coordinator.down, each.down) for each in peers.values()]
+    return min((own for own, peers_rate in rates if own < _CLEARLY_SLOWER * peers_rate), default=None)
 
 
 def _route(first: Seat, second: Seat, peers: dict[Seat, Measurement]) -> Route:

@@ -11,7 +11,7 @@ from farflung._util.validation import CountOrZero
 from farflung.comm.live.messages import Position
 from farflung.runfolder.versioned import read_versioned, write_versioned
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MEMBERS = "members.json"
 
 

@@ -76,6 +76,8 @@ stops:
 live:
   live: --strategy diloco --strategy.h 5
   live-fedavg: --strategy fedavg --strategy.h 5
+joined:
+  live-joined: --strategy diloco --strategy.h 3 --strategy.delay 2
 waiting:
   live-waiting: --strategy qsr --strategy.h 3 --strategy.average-m true
 servers:

@@ -52,7 +52,7 @@ class Group(Transport):
         if len(self._members) <= 2 or tensor.nbytes <= SMALL_BYTES:
             flat.copy_(self._sum_of(flat, dict.fromkeys(self._receivers, (flat,))))
             return finished(flat.view(tensor.shape))
-        pieces = dict(zip(self._members, flat.tensor_split(len(self._members)), strict=True))
+        pieces = self._pieces(flat)
         theirs = {rank: [pieces[rank]] for rank in self._senders}
         ours = [pieces[self.rank]] if self.rank in pieces else []
         for piece in ours:
@@ -69,10 +69,21 @@ class Group(Transport):
         return total
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        """Each member passes one piece on, so that the source's link need not carry a copy for each."""
+        is_whole = len(self._members) <= 2 or tensor.nbytes <= SMALL_BYTES
+        flat = tensor.detach().flatten()
+        pieces = {source: flat} if is_whole else self._pieces(flat)
         if self.rank == source:
-            swap_packed(self, dict.fromkeys(self._receivers, (tensor,)), {})
-        else:
-            swap_packed(self, {}, {source: [tensor.detach()]})
+            swap_packed(self, {rank: [pieces[rank]] for rank in self._senders if rank in pieces}, {})
+        elif self.rank in pieces:
+            swap_packed(self, {}, {source: [pieces[self.rank]]})
+        ours = [pieces[self.rank]] if self.rank in pieces else []
+        theirs = {rank: [piece] for rank, piece in pieces.items() if rank != self.rank != source}
+        swap_packed(self, {rank: ours for rank in self._receivers if rank != source}, theirs)
+        tensor.detach().copy_(flat.view(tensor.shape))
+
+    def _pieces(self, flat: Tensor) -> dict[int, Tensor]:
+        return dict(zip(self._members, flat.tensor_split(len(self._members)), strict=True))
 
     def in_background(self, work: Callable[[Transport], Value]) -> Pending[Value]:
         return finished(work(self))
