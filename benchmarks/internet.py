@@ -110,7 +110,7 @@ def overlap(scratch):
     }
     common = {"num_nodes": 3, "batch_size": 2, "max_steps": 100}
 
-    def times(strategy, **place):
+    def seconds_per_step(strategy, **place):
         """The seconds of a step over four whole rounds, and the part of that which is no waiting."""
         ends = {}
         options = {"loss": functools.partial(paced, seconds=0.1), "progress": False, **common, **place}
@@ -119,7 +119,7 @@ def overlap(scratch):
         return (ends[99] - ends[19]) / 80, summary["compute_seconds_per_step"]
 
     def train(node, join):
-        return [times(each, join=join, nodes=node) for each in strategies.values()]
+        return [seconds_per_step(each, join=join, nodes=node) for each in strategies.values()]
 
     def doctor(place, folder, join):
         return farflung.doctor(join=join, out=folder / str(place)).passed

@@ -119,7 +119,7 @@ class FaultyRun:
     def strike(self):
         draws, everyone = self.draws, [*range(HOSTS)]
         self.next_commit(everyone)
-        catches_up = not isinstance(self.options["strategy"], farflung.FedAvg | farflung.NoLoCo | farflung.DPSGD)
+        catches_up = not isinstance(self.options["strategy"], farflung.NoLoCo | farflung.DPSGD)
         fault = draws.choice(FAULTS)
         point = draws.choice([None, None, *(each for each in POINTS if catches_up or each != "catching up")])
         victim = draws.randrange(HOSTS)

@@ -77,7 +77,7 @@ def store_joined(arguments, folder):
     with Cluster(".") as cluster:
         cluster.coordinator("--fill-time 0")
         hosts = [cluster.start("first", functools.partial(host, "first", "0-1", cluster.address))]
-        cluster.hears("first", "step")
+        cluster.hears("coordinator", "has joined")
         time.sleep(2)
         hosts.append(cluster.start("late", functools.partial(host, "late", "2", cluster.address)))
         assert [each.outcome() for each in hosts] == [0, 0]

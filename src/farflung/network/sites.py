@@ -127,7 +127,7 @@ def _network(file: NetworkFile, num_nodes: int) -> Network:
     rates, latency, relayed = _between_sites(file)
     if relayed.any() and not file.coordinator:
         raise BadInputError("only a live run has relayed links. Add a coordinator, with the bandwidth of its link.")
-    coordinator = file.coordinator and Coordinator(relayed, file.coordinator.bandwidth)
+    coordinator = Coordinator(relayed, file.coordinator.bandwidth) if file.coordinator else None
     up = np.minimum(rates, [[site.up] for site in file.sites.values()])
     down = np.minimum(rates, [site.down for site in file.sites.values()])
     for index, (name, site) in enumerate(file.sites.items()):

@@ -103,7 +103,7 @@ class Joiner:
         for link in host.links.all().values():
             link.forget(lambda name: name[0] == _JOIN and name[1] != join.id)
         self._channel = host.links.channel(
-            join.donor, (_JOIN, join.id), lambda: rounds.obstacle_to_joiner(view, join.donor)
+            join.donor, (_JOIN, join.id), lambda: rounds.obstacles.to_joiner(view, join.donor)
         )
 
     def receive(self) -> Any:

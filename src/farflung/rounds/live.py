@@ -365,9 +365,8 @@ class Live(ChangingMembership):
             "unfinished": self._unfinished,
             "version": [list(self.version.position), self.version.id, self.version.run],
             "log": self.log.model_dump(),
-            "tokens": self._tokens_in_rounds,
-            "own_tokens": int(self._own_tokens),
-            "closing_tokens": self._closing_tokens,
+            "tokens": self.tokens if self.result else self._tokens_in_rounds,
+            "own_tokens": 0 if self.result else int(self._own_tokens),
         }
 
     def _load_own_state(self, saved: Mapping[str, Any]) -> None:
@@ -377,7 +376,7 @@ class Live(ChangingMembership):
         self.log = MemberLog(**saved["log"])
         self._tokens_in_rounds = saved["tokens"]
         self._own_tokens = saved["own_tokens"]
-        self._closing_tokens = saved.get("closing_tokens", 0)
+        self._closing_tokens = 0
 
     def _map_own_state(self, saved: dict[str, Any], mapping: StateMap) -> dict[str, Any]:
         mapped = super()._map_own_state(saved, mapping)
@@ -431,7 +430,7 @@ class Live(ChangingMembership):
 
     def _require_finite(self) -> None:
         self._nodes.require_finite(self.step)
-        if self._nodes.identical and not all(bound.isfinite() for bound in self._nodes.grads.aminmax()):
+        if not all(bound.isfinite() for bound in self._nodes.grads.aminmax()):
             raise RunFailedError(
                 f"The gradients of the {self._host.seat} are not finite in step {self.step}. Check its data."
             )

@@ -21,7 +21,7 @@ from farflung.comm.live.tls import Tls, tls_for
 from farflung.comm.live.token import TOKEN, given_token, kept_token
 
 _TICK_SECONDS = 0.02
-_MOST_OPEN_FILES = 10240  # What macOS allows.
+_MOST_OPEN_FILES = 10240  # What macOS allows where it names no limit.
 
 
 def coordinate(bind: str, rules: Rules, say: Callable[[str], None], stop: Callable[[], bool]) -> None:
@@ -47,8 +47,8 @@ def coordinate(bind: str, rules: Rules, say: Callable[[str], None], stop: Callab
 def _allow_many_connections() -> None:
     """The relay has two for each pair of hosts, and a shell's limit is often 256 or 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard, _MOST_OPEN_FILES), hard))
+    most = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
 
 
 class Coordinator:

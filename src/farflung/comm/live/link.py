@@ -72,6 +72,7 @@ class _Lane:
 
     connection: Connection
     is_direct: bool
+    has_sent: bool = False
     words: collections.deque[str] = dataclasses.field(default_factory=collections.deque)
     asked_at: collections.deque[float] = dataclasses.field(default_factory=collections.deque)
 
@@ -175,8 +176,12 @@ class Link:
         try:
             await until_one_ends(self._read(lane), self._write(lane), until_silent([connection], self._silence))
         finally:
-            if lane in self._lanes:
+            if lane in self._lanes and (lane.has_sent or len(self._lanes) == 1):
                 self.lose()
+            elif lane in self._lanes:  # If the peer has sent pieces over it, it ends the others.
+                self._lanes = [each for each in self._lanes if each is not lane]
+                self._has_reply.set()
+                self._has_work.set()
 
     async def flush(self) -> None:
         """Returns once the peer has all that was sent so far, or the link is lost."""
@@ -202,6 +207,7 @@ class Link:
             piece = self._next_piece() if not lane.words and (lane.is_direct or not self.is_direct) else None
             if piece:
                 place, data = piece
+                lane.has_sent = True
                 await lane.connection.send(place)
                 if data:
                     await lane.connection.send(data)

@@ -17,6 +17,7 @@ from farflung.comm.live.tls import Tls
 
 _SECOND_CALLS_AFTER = 0.5
 _RELAY_AFTER = 1.5
+_RELAYED_CALLS_AGAIN_AFTER = 60.0
 _SECONDS_TO_CALL = 10.0
 _CONNECTIONS_WITHOUT_BBR = 32  # Of one process, over all its links.
 
@@ -51,6 +52,7 @@ class Links:
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._lanes_without_bbr = 1
+        self._relay_has_bbr = True
 
     def to(self, host: str) -> Link:
         if host not in self._links:
@@ -91,12 +93,14 @@ class Links:
         link = self.to(peer.host)
         has_bbr = self._own.has_bbr and peer.has_bbr
         while True:
-            if link.connected.is_set():
-                await link.disconnected.wait()
+            lanes = 1 if has_bbr else self._lanes_without_bbr
+            while link.connected.is_set() and not await wait_for(link.disconnected, _RELAYED_CALLS_AGAIN_AFTER):
+                if not link.is_direct:
+                    self._start(self._call(peer, lanes))
             delay = _SECOND_CALLS_AFTER if self._own.host > peer.host else 0
             if await wait_for(link.connected, delay):
                 continue
-            self._start(self._call(peer, 1 if has_bbr else self._lanes_without_bbr))
+            self._start(self._call(peer, lanes))
             if await wait_for(link.connected, _RELAY_AFTER - delay):
                 continue
             for lane in range(1 if has_bbr and self._relay_has_bbr else self._lanes_without_bbr):

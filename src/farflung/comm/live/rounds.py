@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import time
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
@@ -12,10 +11,10 @@ from farflung.comm.live.channel import POLL_SECONDS
 from farflung.comm.live.host import Host
 from farflung.comm.live.link import Name
 from farflung.comm.live.messages import OWN_STATE, Join, Position, Seat, Version, View
+from farflung.comm.live.obstacles import Obstacles
 from farflung.comm.live.standing import News, Standing
 from farflung.comm.transport import LocalTransport, Transport
 
-_PATIENCE_AFTER_A_SIGNAL = 1.0
 _ROUNDS_PER_SWEEP = 100
 
 
@@ -77,6 +76,7 @@ class Rounds:
 
     def __init__(self, host: Host, processes: Transport, participant: Participant, version: Version) -> None:
         self.standing = Standing(host, processes)
+        self.obstacles = Obstacles(host, participant.is_interrupted)
         self.version = version
         self.pending: list[Round] = []
         self.followed: str | None = None
@@ -86,7 +86,6 @@ class Rounds:
         self._least_answer = version
         self._commits_since_sweep = 0
         self._failed_at: float | None = None
-        self._signalled_at: float | None = None
         self._wants_to_stop = False
         self._has_given_up = False
         self._obstacle: str | None = None
@@ -183,7 +182,7 @@ class Rounds:
     # One look at how things stand.
 
     def _poll(self, boundary: int | None) -> News:
-        news, everyones = self.standing.read([self._own_progress(), self._is_impatient()], boundary)
+        news, everyones = self.standing.read([self._own_progress(), self.obstacles.is_impatient()], boundary)
         self._wants_to_stop = any(wants for _, wants in everyones)
         progress = self._least_of([own for own, _ in everyones])
         for view in news.views:
@@ -295,52 +294,12 @@ class Rounds:
             if not view:
                 self.step_outside()
                 return
-            attempt = Attempt(self._host, view, round.position, self._obstacle_to)
+            attempt = Attempt(self._host, view, round.position, self.obstacles.to_attempt)
             if attempt.is_member and view is standing.views[-1] and (standing.is_halted or news.silence):
                 return
             round.attempt = attempt
             prepare = functools.partial(self._participant.run, round)
             attempt.run(prepare, round.tokens, round.in_background, carry_on=self._processes.size > 1)
-
-    # Reasons to wait no longer.
-
-    def _obstacle_to(self, attempt: Attempt, peer: Seat) -> str | None:
-        """Goes by this process's own notices, since the process cannot ask the others while it waits."""
-        with self._host.lock:
-            later = list(
-                itertools.takewhile(lambda view: view.number > attempt.view.number, reversed(self._host.views))
-            )
-        if any(view.id != attempt.view.id and view.cut.position < attempt.position for view in later):
-            return "its view has ended"
-        call = self._host.notice.call
-        if not attempt.is_member:
-            return self.obstacle_to_joiner(attempt.view, peer)
-        if call and call.halts and call.view == attempt.view.id:
-            return "the coordinator has halted it"
-        return self._obstacle_to_any(attempt.view, peer) or self._host.silence()
-
-    def obstacle_to_joiner(self, view: View, peer: Seat) -> str | None:
-        """Gives the reason why a joiner should wait no longer for that member. Any thread may call it."""
-        host = self._host
-        if peer not in host.notice.present and not host.links.to(peer.host).connected.is_set():
-            return f"the {peer} has left"
-        return self._obstacle_to_any(view, peer) or host.silence(host.timeout)
-
-    def _obstacle_to_any(self, view: View, peer: Seat) -> str | None:
-        own = self._host.seat
-        newest = self._host.views[-1]
-        if own not in newest.seats or view.join_id(own) != newest.join_id(own):
-            return "this host has lost its place"
-        if peer not in newest.seats:
-            return f"the {peer} has left"
-        return "this host was told to stop" if self._is_impatient() else None
-
-    def _is_impatient(self) -> bool:
-        """A round that is about to end may do so after a signal."""
-        if not self._participant.is_interrupted():
-            return False
-        self._signalled_at = self._signalled_at or time.monotonic()
-        return time.monotonic() - self._signalled_at > _PATIENCE_AFTER_A_SIGNAL
 
     # Giving up.
 
