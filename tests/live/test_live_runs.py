@@ -51,6 +51,7 @@ STRATEGIES = {
     "qg-dsgdm": farflung.QGDSGDm(topology="random-matchings"),
     "own without a Sync": WithoutSyncs(),
 }
+WITH_SHAMPOO = {"strategy": farflung.DDP(shampoo_group_size=1), "optimizer": {"name": "shampoo", "epsilon": 1e-4}}
 run = functools.partial(resuming.run, val_data=points(8), max_steps=43, log_interval=4)
 
 
@@ -135,7 +136,7 @@ def test_without_faults_every_strategy_equals_the_simulator(cluster):
         ("sparseloco", "after confirming", True),
         ("own", "before confirming", False),
         ("eager", "before confirming", True),
-        ("ddp", "mid-collective", True),
+        ("ddp with shampoo", "mid-collective", True),
         ("demo", "before sending", True),
         ("dgc", "mid-collective", True),
         ("powersgd", "after confirming", True),
@@ -146,7 +147,7 @@ def test_without_faults_every_strategy_equals_the_simulator(cluster):
     ],
 )
 def test_a_host_is_killed_and_returns_with_an_empty_disk(cluster, name, point, catches_up):
-    options = {"strategy": STRATEGIES[name]}
+    options = WITH_SHAMPOO if name == "ddp with shampoo" else {"strategy": STRATEGIES[name]}
     cluster.coordinator(QUICK)
     victim = start(cluster, 0, fault=(point, 7, die), **options)
     hosts = [start(cluster, host, gates=[17], **options) for host in (1, 2)]
@@ -359,17 +360,21 @@ def test_the_commands(cluster, workdir, capsys):
     assert "Who took part" in (workdir / "3" / "report.html").read_text()
 
 
-def test_wrap_joins_late(cluster):
+@pytest.mark.parametrize("name", ["diloco", "ddp"])
+def test_wrap_joins_late(cluster, name):
+    """Under DDP, the weights agree only if the joiner has caught up with the rates that the others' loops had set."""
+
     def loop(node, folder=cluster.folder, join=cluster.address):
         torch.manual_seed(node)
         model = torch.nn.Linear(6, 3).double()
         inner = torch.optim.AdamW(model.parameters(), lr=0.01)
-        optimizer = farflung.wrap(model, inner, farflung.DiLoCo(h=3), join=join, node=node, num_nodes=3)
+        optimizer = farflung.wrap(model, inner, STRATEGIES[name], join=join, node=node, num_nodes=3)
         first, fresh = optimizer.steps, not any(inner.state.values())
         if first:
             (folder / "awaited").unlink()
         while optimizer.steps < 30:
             dawdle(folder / "awaited")
+            inner.param_groups[0].update(lr=0.1 / (1 + optimizer.steps), betas=(optimizer.steps / 40, 0.9))
             cross_entropy(model, points(4, seed=3 * optimizer.steps + node)[:]).backward()
             optimizer.step()
             if optimizer.steps == 4:
@@ -389,7 +394,7 @@ def test_wrap_joins_late(cluster):
     firsts, fresh, weights = zip(*(host.outcome() for host in hosts), strict=True)
     assert firsts[0] == firsts[1] == 0
     assert 4 < firsts[2] < 30
-    assert all(fresh)
+    assert fresh == (True, True, name == "diloco")
     assert_same(list(weights), [weights[0]] * 3, 0)
 
 

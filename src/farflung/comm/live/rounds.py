@@ -85,7 +85,7 @@ class Rounds:
         self._participant = participant
         self._least_answer = version
         self._commits_since_sweep = 0
-        self._failed_at: float | None = None
+        self._failures: list[float] = []  # When attempts were called off, since the last round that counted.
         self._wants_to_stop = False
         self._has_given_up = False
         self._obstacle: str | None = None
@@ -169,7 +169,7 @@ class Rounds:
                 self._give_up(None)
             elif obstacle and news.now - since > self._host.timeout:
                 self._give_up(obstacle)
-            elif self._failed_at and news.views and news.now - self._failed_at > self._host.timeout:
+            elif self._failures and self._failures[-1] - self._failures[0] > self._host.timeout:
                 self._give_up("one attempt at a round after another has failed")
             elif not self._only_waits_for_own_processes():
                 bell.wait(rung, POLL_SECONDS)
@@ -192,9 +192,8 @@ class Rounds:
         if call and not self.is_following:
             self.standing.answer_halt(call, self._halt())
         self._start_attempts(news)
-        self._host.note(
-            is_sending=any(progress.get(each, Progress.RUNNING) < Progress.RECEIVED for each in self.pending)
-        )
+        least = min((progress.get(each, Progress.RUNNING) for each in self.pending), default=Progress.RECEIVED)
+        self._host.note(is_sending=least < Progress.RECEIVED)
         return news
 
     def _own_progress(self) -> list[int]:
@@ -219,7 +218,7 @@ class Rounds:
         self._commits_since_sweep = _ROUNDS_PER_SWEEP
         void = [round for round in self.pending if round.position > view.cut.position]
         if any(round.attempt for round in void) and standing.is_member:
-            self._failed_at = self._failed_at or now
+            self._failures.append(now)
             self._host.say(f"The round at step {void[0].position.step} is tried again, with the hosts that are there.")
         self._abandon(void)
 
@@ -255,7 +254,7 @@ class Rounds:
         round.is_settled = True
         round.attempt = None
         self.version = version
-        self._failed_at = None
+        self._failures.clear()
         self._participant.commit(round, members, view, tokens)
         self.standing.forget_before(round.position)
         if not self.is_following:
@@ -308,7 +307,7 @@ class Rounds:
 
     def _give_up(self, obstacle: str | None) -> None:
         self.step_outside()
-        self._failed_at = None
+        self._failures.clear()
         if self._can_save() or self.is_following:
             self._participant.stop(obstacle)
         self._has_given_up = True
