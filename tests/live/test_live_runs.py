@@ -1,6 +1,7 @@
 """Hosts that die, return and join. The nodes 0 and 1 are on one host, and 2 and 3 have one each."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import os
@@ -396,6 +397,49 @@ def test_wrap_joins_late(cluster, name):
     assert 4 < firsts[2] < 30
     assert fresh == (True, True, name == "diloco")
     assert_same(list(weights), [weights[0]] * 3, 0)
+
+
+def test_a_joiner_keeps_the_peers_weights_and_is_stopped_if_its_rate_differs(cluster):
+    def loop(node, folder=cluster.folder, join=cluster.address):
+        model = torch.nn.Linear(6, 3).double()
+        stale = copy.deepcopy(model.state_dict())
+        inner = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = farflung.wrap(model, inner, "ddp", join=join, node=node, num_nodes=3)
+        if optimizer.steps:
+            model.load_state_dict(stale)
+            inner.param_groups[0]["lr"] = 0.2 if node == 0 else 0.1
+            (folder / f"entered{node}").touch()
+        while optimizer.steps < 60:
+            if optimizer.steps == 2:
+                (folder / "awaited").touch()
+            if len(list(folder.glob("entered*"))) < 2:
+                dawdle(folder / "awaited")
+            cross_entropy(model, points(4, seed=node)[:]).backward()
+            optimizer.step()
+        weights = optimizer.consensus()
+        optimizer.leave()
+        return weights
+
+    cluster.coordinator("--fill-time 0 --heartbeat-timeout 2")
+    first = cluster.start("host2", functools.partial(loop, 2))
+    until((cluster.folder / "awaited").exists)
+    mistaken, late = (cluster.start(f"host{node}", functools.partial(loop, node)) for node in (0, 1))
+    assert "learning rate is 0.2, and that of the host of node 2 is 0.1" in str(mistaken.outcome())
+    assert_same(late.outcome(), first.outcome(), 0)
+    assert "keeps the weights" in cluster.said("host1")
+
+
+def test_a_run_that_all_hosts_restart_waits_for_them_and_equals_an_unbroken_one(cluster):
+    options = {"strategy": STRATEGIES["ddp"], "schedule_steps": 12}
+    cluster.coordinator(QUICK)
+    finish(cluster, [start(cluster, host, max_steps=6, **options) for host in range(3)], max_steps=6, **options)
+    hosts = [start(cluster, 0, max_steps=12, **options)]
+    cluster.hears("coordinator", "nodes 0-1 has joined", 2)
+    time.sleep(1)
+    hosts += [start(cluster, host, max_steps=12, **options) for host in (1, 2)]
+    assert finish(cluster, hosts, max_steps=12, **options) == ([EVERYONE], [])
+    unbroken = run(max_steps=12, **options).model.state_dict()
+    assert_same(load_file(cluster.folder / "host0" / "model.safetensors"), unbroken, 1e-10)
 
 
 @pytest.mark.parametrize("rounds_done", [0, 1])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from farflung._util.trees import map_tensors, tensor_bytes
 from farflung.comm.in_rounds import CommInRounds
+from farflung.comm.live.attempt import Greeting
 from farflung.comm.live.host import Host
 from farflung.comm.live.messages import OPENING, UNTRAINED, Join, Position, Seat, Version, View
 from farflung.comm.live.rounds import Round, Rounds
@@ -216,13 +217,21 @@ class Live(ChangingMembership):
         self, position: Position, prepare: Callable[[list[int]], Any], in_background: bool, is_repeatable: bool
     ) -> Round:
         on_all_ranks(self._devices, self._require_finite)  # This host then drops out, and has spoilt nothing.
-        tokens = int(self._own_tokens) - sum(round.tokens for round in self._rounds.pending)
-        round = Round(position, prepare, tokens, in_background, is_repeatable)
+        tokens = int(self._own_tokens) - sum(round.greeting.tokens for round in self._rounds.pending)
+        round = Round(position, prepare, Greeting(tokens, self._common_rates(position)), in_background, is_repeatable)
         self._traffic[round] = RoundTraffic(self._comm.ledger)
         can_save = is_repeatable and not (self._rounds.pending or self._rounds.is_following)
         with self._owner.saving_on_failure() if can_save else contextlib.nullcontext(), self._timed():
             self._rounds.take(round)
         return round
+
+    def _common_rates(self, position: Position) -> list[float]:
+        """Gives the rates on which the hosts must agree in that round."""
+        if not self._nodes.identical or position.closing or position == OPENING:
+            return []
+        if self._pipeline.optimizer_is:
+            return [float(group["lr"]) for group in self._ctx.optimizers.first.param_groups]
+        return [self._ctx.lr, *(lr for lr, _ in self._ctx.rules or ())]
 
     # What the rounds ask of their participant.
 
@@ -243,7 +252,7 @@ class Live(ChangingMembership):
             self._closing_tokens = tokens
         else:
             self._tokens_in_rounds += tokens
-            self._own_tokens = self._own_tokens - round.tokens
+            self._own_tokens = self._own_tokens - round.greeting.tokens
         if view:
             self._log_joins(view, round.position.step + round.position.closing)
         self.log.add(round.position, _nodes_of(members), [])

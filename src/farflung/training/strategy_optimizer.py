@@ -31,6 +31,7 @@ from farflung.strategies.growing import Growth
 from farflung.strategies.parts.stages import Clip
 from farflung.training import refusals, wrapped_optimizers
 from farflung.training.adoption import AdoptedModel
+from farflung.training.kept_weights import keep_weights
 from farflung.training.own_loop import OwnLoop
 from farflung.training.replica import Replica
 
@@ -76,6 +77,7 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
         self._strategy_as_given = strategy
         self._strategy = strategy.for_run(plan.schedule_steps, self.num_nodes)
         self._turn: Turn | None = None
+        self._stop_keeping: Callable[[], None] = lambda: None
         self._build(())
         self._leave = weakref.finalize(self, loop.leave, membership) if membership.held else None
         wrapped_optimizers.register(self, model, inner)
@@ -121,6 +123,7 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
             count: how many labels the gradient is a mean over, where nodes differ in that.
         """
         self._meet_framework()
+        self._stop_keeping()
         if self.checkpointing:  # If the model still holds the consensus, the gradient is for that.
             self.checkpointing.own_weights = None
         with torch.enable_grad():
@@ -185,6 +188,8 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
             with wrapped_optimizers.stepping(self._inner) if self._membership.held else contextlib.nullcontext():
                 self._replica.open()
             self._restart_turns()
+            if self._membership.held and self.steps:
+                self._stop_keeping = keep_weights(self._model.model, self, self._loop.warn)
         except BaseException:
             self.leave()
             raise
@@ -329,6 +334,7 @@ class StrategyOptimizer(ToldOfOverflows, Optimizer):
             )
         if not self._membership.should_load(state_dict["shared"]):
             return
+        self._stop_keeping()
         if trained != self._replica.nodes.layout.names:
             refusals.refuse({"thawing", *self._loop.traits})
         if trained != self._replica.nodes.layout.names or strategy != self._strategy:

@@ -43,6 +43,7 @@ class Arbiter:
         self._called_at = 0.0
         self._recalled_at: float | None = None  # When it learnt the view from the hosts, after its own restart.
         self._has_decided = False
+        self._has_begun = False
         self._committed: Version | None = None
         self._broken: set[str] = set()
         self._late: set[str] = set()
@@ -62,7 +63,10 @@ class Arbiter:
         if "lock step" in roles:
             obstacle = self._advance(now)
         elif roles:
-            obstacle = self._filling(now) or self._too_few(len(self._roster.present))
+            obstacle = (None if self._has_begun else self._filling(now)) or self._too_few(len(self._roster.present))
+        self._has_begun = bool(roles) and (self._has_begun or not obstacle)
+        if self._roster.is_ending:  # The last hosts need nobody else.
+            obstacle = None
         if obstacle and obstacle != self._obstacle:
             self._say(f"Waiting: {obstacle}.")
         self._obstacle = obstacle
@@ -183,8 +187,7 @@ class Arbiter:
         if not goes_on:
             members = []
             joiners = []
-            known = self._committed
-            if not (known and cut.position >= known.position) and (filling := self._filling(now)):
+            if filling := self._filling(now):
                 self._called_at = now
                 return filling
 

@@ -2,21 +2,34 @@
 
 import enum
 import functools
+import math
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from farflung.comm.live.group import BackgroundGroup, Group
 from farflung.comm.live.host import Host
 from farflung.comm.live.link import Name
 from farflung.comm.live.messages import Position, Seat, Version, View
 from farflung.comm.transport import Transport
-from farflung.errors import PeerLostError
+from farflung.errors import BadInputError, PeerLostError
 
 _ROUND = "round"
 
 Prepare = Callable[[Transport, list[Seat], list[Seat]], Any]
 """Does a round's work over a transport, given the hosts that this joins and those of them that are members."""
+
+
+class Greeting(NamedTuple):
+    """What a member tells the others as a round begins.
+
+    Attributes:
+        tokens: what it has trained on since the round before.
+        rates: where the nodes must keep the same weights, those that it steps with.
+    """
+
+    tokens: int
+    rates: list[float]
 
 
 class Progress(enum.IntEnum):
@@ -29,7 +42,7 @@ class Progress(enum.IntEnum):
 
 
 class Attempt:
-    """Each member greets the others with its count of tokens, sends its messages, and then confirms.
+    """Each member greets the others, sends its messages, and then confirms.
 
     Args:
         obstacle: gives the reason to wait no longer for a peer, if there is one. Any thread may call it.
@@ -79,24 +92,26 @@ class Attempt:
         are_done = all(self._channels[seat].has_ended for seat in self._other_members())
         return Progress.CONFIRMED if are_done else Progress.RECEIVED
 
-    def run(self, prepare: Prepare, own_tokens: int, in_background: bool, carry_on: bool) -> None:
+    def run(self, prepare: Prepare, greeting: Greeting, in_background: bool, carry_on: bool) -> None:
         group = Group(self._seats, self.members, self._host.seat, self._channels, carry_on, self.fail)
         greetings = {
             seat: self._host.links.channel(
-                seat, (_ROUND, *self.position, self.view.id, "tokens"), functools.partial(self._reason_to_stop, seat)
+                seat, (_ROUND, *self.position, self.view.id, "greeting"), functools.partial(self._reason_to_stop, seat)
             )
             for seat in self._channels
         }
         if self.is_member:
-            self.tokens = own_tokens
+            self.tokens = greeting.tokens
             for channel in greetings.values():
-                channel.send_json(own_tokens)
+                channel.send_json(greeting)
 
         def finish(error: BaseException | None) -> None:
             try:
                 if error:
                     raise error
-                self.tokens += sum(greetings[seat].receive_json() for seat in self._other_members())
+                theirs = {seat: Greeting(*greetings[seat].receive_json()) for seat in self._other_members()}
+                self.tokens += sum(each.tokens for each in theirs.values())
+                self._require_same_rates(greeting, theirs)
                 self._confirm()
             except PeerLostError as lost:
                 self.fail(str(lost))
@@ -131,6 +146,20 @@ class Attempt:
             self.failure = reason
         self._host.links.bell.ring()
         return True
+
+    def _require_same_rates(self, own: Greeting, theirs: dict[Seat, Greeting]) -> None:
+        """The member that has been there for longest is taken to be right."""
+        joins = self.view.joins
+        senior = min(self.members, key=lambda seat: joins[seat.host].copied if seat.host in joins else -1)
+        if not self.is_member or senior not in theirs:
+            return
+        for ours, seniors in zip(own.rates, theirs[senior].rates, strict=False):
+            if not math.isclose(ours, seniors, rel_tol=1e-6):
+                raise BadInputError(
+                    f"In step {self.position.step}, this host's learning rate is {ours:g}, and that of the {senior} is "
+                    f"{seniors:g}. Under this strategy, their weights would part for good. Let the rate go by the "
+                    "run's step, as with LambdaLR(optimizer, lambda _: factor(optimizer.steps))."
+                )
 
     def _confirm(self) -> None:
         with self._lock:

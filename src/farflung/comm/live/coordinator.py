@@ -33,7 +33,7 @@ def coordinate(bind: str, rules: Rules, say: Callable[[str], None], stop: Callab
         if not (token or is_loopback([address])):
             token, path = kept_token(address[1])
             setting = f'{TOKEN}="$(cat {shlex.quote(str(path))})" '
-            say(f"The run's token is in {path}, which only you can read. Copy that file to each host.")
+            say(f"The run's token is in {path}, which only you can read. Each host needs a copy, at any path.")
         tls = tls_for(token)
         _allow_many_connections()
         public = (socket.gethostname(), named[1]) if is_wildcard(address) else named

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
-from farflung.comm.live.attempt import Attempt, Progress, round_of
+from farflung.comm.live.attempt import Attempt, Greeting, Progress, round_of
 from farflung.comm.live.channel import POLL_SECONDS
 from farflung.comm.live.host import Host
 from farflung.comm.live.link import Name
@@ -24,14 +24,13 @@ class Round:
 
     Attributes:
         prepare: does its work among these nodes. It changes nothing that lasts, so it can be called again.
-        tokens: what this host has trained on since the round before.
         is_repeatable: a checkpoint that is saved while it waits can take it again.
         message: what `prepare` gave in the attempt that counts.
     """
 
     position: Position
     prepare: Callable[[list[int]], Any]
-    tokens: int
+    greeting: Greeting
     in_background: bool
     is_repeatable: bool
     attempt: Attempt | None = None
@@ -298,7 +297,7 @@ class Rounds:
                 return
             round.attempt = attempt
             prepare = functools.partial(self._participant.run, round)
-            attempt.run(prepare, round.tokens, round.in_background, carry_on=self._processes.size > 1)
+            attempt.run(prepare, round.greeting, round.in_background, carry_on=self._processes.size > 1)
 
     # Giving up.
 
@@ -319,7 +318,7 @@ class Rounds:
         while self.pending:
             round = self.pending[0]
             message = self._participant.run(round, LocalTransport(), own, own)
-            self._commit(message, self._own_version(round.position), own, None, round.tokens)
+            self._commit(message, self._own_version(round.position), own, None, round.greeting.tokens)
 
     def _own_version(self, position: Position) -> Version:
         return Version(position, OWN_STATE + self._host.seat.host, self.version.run)
