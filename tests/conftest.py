@@ -10,7 +10,7 @@ from farflung.cli.main import main
 
 # These have few tests and take long. Started last, one would leave the other test process idle.
 SLOWEST_FILES = ["conformance", "live_runs", "emulated_gpu", "gpu", "docs", "sharding", "main_job", "combinations"]
-SLOWEST_FILES += ["live_asynchronous", "tune", "sharded_weights", "matrix"]
+SLOWEST_FILES += ["live_asynchronous", "tune", "sharded_weights", "matrix", "internet"]
 
 
 def pytest_ignore_collect(collection_path, config):

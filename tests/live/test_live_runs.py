@@ -27,7 +27,7 @@ pytestmark = pytest.mark.slow
 
 HOSTS = [[0, 1], [2], [3]]
 EVERYONE = [0, 1, 2, 3]
-QUICK = "--heartbeat-timeout 2 --fill-time 30"
+QUICK = "--heartbeat-timeout 3 --fill-time 30"
 STRATEGIES = {
     "diloco": farflung.DiLoCo(h=3),
     "fedavg": farflung.FedAvg(h=3, weighted=True),
@@ -164,7 +164,7 @@ def test_a_host_is_killed_and_returns_with_an_empty_disk(cluster, name, point, c
     assert missed[0] == missed[1] > missed[2] == missed[3] == 0
     assert read_metrics(cluster.folder / "returned")[0]["step"] > 17
     assert "The host of nodes 0-1 has left" in cluster.said("host2")
-    assert "silent for 2 s. Nodes present: 2, 3." in cluster.said("coordinator")
+    assert "silent for 3 s. Nodes present: 2, 3." in cluster.said("coordinator")
 
 
 def test_the_others_train_on_while_a_joiner_downloads_and_a_member_dies(cluster):
@@ -232,7 +232,7 @@ def test_a_late_host_and_a_frozen_one_are_left_behind_and_healed(cluster):
         while once:
             os.kill(os.getpid(), once.pop())
 
-    cluster.coordinator(f"{QUICK} --grace-period 3")
+    cluster.coordinator(f"{QUICK} --grace-period 4")
     hosts = [
         start(cluster, 0, gates=[13]),
         start(cluster, 1, gates=[3]),
@@ -255,12 +255,12 @@ def test_below_the_minimum_hosts_save_and_give_up_and_the_newest_state_resumes(c
     options = {"strategy": STRATEGIES[name]}
     cluster.coordinator(f"{QUICK} --min-hosts 3")
     killed = start(cluster, 2, checkpoint_steps=[7], fault=("before sending", 14, die), **options)
-    hosts = [start(cluster, host, timeout=6, **options) for host in (0, 1)]
+    hosts = [start(cluster, host, timeout=8, **options) for host in (0, 1)]
     assert killed.outcome() == signal.SIGKILL
     cluster.hears("host0", "Saved the state of step 15" if name == "diloco" else "the run needs 3 hosts, and has 2")
     os.kill(hosts[0].pid, signal.SIGTERM)
     assert "The same command joins the run again" in str(hosts[0].outcome())
-    assert "Gave up after 6 s, since the run needs 3 hosts, and has 1" in str(hosts[1].outcome())
+    assert "Gave up after 8 s, since the run needs 3 hosts, and has 1" in str(hosts[1].outcome())
     assert resuming.kept(cluster.folder / "host0")[-1] == resuming.kept(cluster.folder / "host1")[-1] == 15
     members, joined = finish(cluster, [start(cluster, host, **options) for host in range(3)], **options)
     assert members == [EVERYONE, [0, 1, 2] if name == "diloco" else [0, 1], EVERYONE]
@@ -451,7 +451,7 @@ def test_a_host_that_saved_in_mid_step_goes_on_from_there(cluster, rounds_done):
     def lose_the_coordinator():
         if next(rounds) == 1 + rounds_done:  # The last of step 3 comes first.
             os.kill(coordinator_id, signal.SIGKILL)
-            time.sleep(2.5)
+            time.sleep(3.5)
 
     options = {"strategy": TwoSyncs(), "nodes": [0, 1, 2, 3]}
     stopped = start(cluster, 0, fault=("after confirming", 2, lose_the_coordinator), timeout=1, **options)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import secrets
 import subprocess
@@ -150,6 +151,7 @@ class Cluster(contextlib.ExitStack):
         namespace = self._namespaces and self._homes.get(place, self._namespaces[place])
 
         def run():
+            gc.freeze()  # A collection of all that the fork has inherited would stop the heartbeats for too long.
             if namespace:
                 enter(namespace)
             for stream in (1, 2):
