@@ -200,7 +200,7 @@ def test_a_keyword_at_its_default_counts_as_given_and_a_model_of_none_is_refused
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("{format-version: 3, sites: {a: {nodes: 4, bandwidth: 1Gbit}}}", "format_version is 3"),
+        ("{format-version: 4, sites: {a: {nodes: 4, bandwidth: 1Gbit}}}", "format_version is 4"),
         ("{sites: {a: {nodes: 1}}, links: [{sites: [a, b]}, {sites: [a, b], latency: x}]}", "link 2.latency"),
         ("sites: {}", "sites must name from 1 to 256 sites"),
         ("sites: [a, b]", "sites must hold lines"),

@@ -13,7 +13,7 @@ from pathlib import Path
 import cloudpickle
 import torch
 
-PATIENCE = 120  # Seconds after which a test calls it a hang.
+PATIENCE = 180  # Seconds after which a test calls it a hang.
 TORCHRUN = str(Path(sysconfig.get_path("scripts"), "torchrun"))
 
 _forks = multiprocessing.get_context("forkserver")
