@@ -180,11 +180,13 @@ def test_a_stored_live_run_is_replayed_and_its_killed_host_goes_on(folder, workd
 
 
 @pytest.mark.parametrize("folder", stored("joined"), ids=name_of)
-def test_a_stored_join_is_replayed(folder):
+def test_a_stored_join_is_replayed_and_drawn(folder):
     (entry,) = read_members(folder).entries
     assert 0 < entry.copied < entry.entered
     assert main(["replay", str(folder), "--trust", "--out", "again"]) == 0
     assert_same(load_file("again/model.safetensors"), load_file(folder / "model.safetensors"), ROUNDING)
+    assert main(["report", str(folder), "--out", "page.html"]) == 0
+    assert any("joined and was healed" in each.read_text() for each in Path("page-figures").glob("*.svg"))
 
 
 @pytest.mark.slow

@@ -50,7 +50,9 @@ def members(comparison: Comparison) -> Figure | None:
         for index, (change, end) in enumerate(zip(log.changes, ends, strict=True)):
             width, label = end - change.after, "" if index else "its steps went into a round"
             axes.barh(change.nodes, width, 0.6, change.after, color=look_of(0)["color"], label=label, antialiased=False)
-        if healed := [(change.step, node) for change in log.changes if change.step for node in change.healed]:
+        healed = [(change.step, node) for change in log.changes if change.step for node in change.healed]
+        healed += [(entry.entered, node) for entry in log.entries if entry.entered for node in entry.nodes]
+        if healed:
             axes.scatter(
                 *np.array(healed).T, marker="D", color=look_of(1)["color"], zorder=3, label="joined and was healed"
             )
